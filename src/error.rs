@@ -1,0 +1,88 @@
+//! The error type of every fallible call.
+
+use std::path::{Path, PathBuf};
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The message is complete: it repeats the cause where there is one.
+///
+/// Mistakes in model code, such as a wrong shape, panic at the call instead.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Shapes, dimensions or dtypes do not fit the operation or the supplied data.
+    #[error("{0}")]
+    Shape(String),
+
+    /// An argument or a setting has a value that cannot be used.
+    #[error("{0}")]
+    InvalidArgument(String),
+
+    /// An index lies outside the dimension that it selects from.
+    #[error("index {index} is out of range for a dimension of size {size}")]
+    #[non_exhaustive]
+    IndexOutOfRange {
+        /// The offending index.
+        index: i64,
+        /// The size of the dimension.
+        size: usize,
+    },
+
+    /// Memory could not be allocated.
+    #[error("out of memory on {device}: {what}")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The name of the device.
+        device: String,
+        /// What was being allocated.
+        what: String,
+    },
+
+    /// A device is missing or has failed.
+    #[error("{0}")]
+    Backend(String),
+
+    /// The work was cancelled by the caller.
+    #[error("cancelled")]
+    Cancelled,
+
+    /// A file could not be read or written.
+    #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// What the system reported.
+        cause: std::io::Error,
+    },
+
+    /// A file is damaged, past a limit, or not of the expected format.
+    #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
+    Format {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// A model's configuration is incomplete or contradicts itself.
+    #[error("invalid model configuration: {0}")]
+    Config(String),
+
+    /// The input is valid but uses something that is not implemented.
+    #[error("{0}")]
+    Unsupported(String),
+}
+
+impl Error {
+    /// For `map_err`: attaches the path to an I/O error.
+    pub(crate) fn io(path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        move |cause| Self::Io { path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn out_of_host_memory(bytes: usize) -> Self {
+        Self::OutOfMemory { device: "CPU".into(), what: format!("{bytes} bytes") }
+    }
+}

@@ -1,0 +1,10 @@
+//! PyTorch-style tensors and modules on ggml.
+
+mod backend;
+mod dtype;
+mod error;
+mod kernels;
+mod layout;
+
+pub use dtype::DType;
+pub use error::{Error, Result};
