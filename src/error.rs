@@ -82,6 +82,10 @@ impl Error {
         move |cause| Self::Io { path: path.to_owned(), cause }
     }
 
+    pub(crate) fn format(path: &Path, reason: impl Into<String>) -> Self {
+        Self::Format { path: path.to_owned(), reason: reason.into() }
+    }
+
     pub(crate) fn out_of_host_memory(bytes: usize) -> Self {
         Self::OutOfMemory { device: "CPU".into(), what: format!("{bytes} bytes") }
     }

@@ -1,6 +1,7 @@
 //! PyTorch-style tensors and modules on ggml.
 
 mod backend;
+pub mod checkpoint;
 mod dtype;
 mod error;
 mod kernels;

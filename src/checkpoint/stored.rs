@@ -1,0 +1,213 @@
+//! Tensors as they lie in a file, of either format.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use crate::backend::Bytes;
+use crate::{DType, Error, Result};
+
+/// An open file that tensors are taken from.
+pub(super) struct Source {
+    pub path: PathBuf,
+    pub len: u64,
+    state: Mutex<(File, Option<Bytes>)>,
+}
+
+impl Source {
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        // Asked before opening, because opening a named pipe waits for a writer.
+        if !std::fs::metadata(path).map_err(Error::io(path))?.is_file() {
+            return Err(Error::format(path, "not a regular file"));
+        }
+        let file = File::open(path).map_err(Error::io(path))?;
+        let len = file.metadata().map_err(Error::io(path))?.len();
+        Ok(Arc::new(Self { path: path.to_owned(), len, state: Mutex::new((file, None)) }))
+    }
+
+    /// Calls `read` with the file positioned at `offset`.
+    pub fn read_at<T>(&self, offset: u64, read: impl FnOnce(&File) -> Result<T>) -> Result<T> {
+        let file = &mut self.state.lock().unwrap_or_else(PoisonError::into_inner).0;
+        file.seek(SeekFrom::Start(offset)).map_err(Error::io(&self.path))?;
+        read(file)
+    }
+
+    /// Copies a range, which the caller has checked against the file's length.
+    pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(len).map_err(|_| Error::out_of_host_memory(len))?;
+        self.read_at(offset, |file| {
+            file.take(len as u64).read_to_end(&mut bytes).map_err(Error::io(&self.path))
+        })?;
+        if bytes.len() == len { Ok(bytes) } else { Err(self.shrunk()) }
+    }
+
+    fn map(&self, offset: u64, len: usize) -> Result<Bytes> {
+        let (file, map) = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let map = match map {
+            Some(map) => map,
+            None => map.insert(Bytes::map(file).map_err(Error::io(&self.path))?),
+        };
+        let start = usize::try_from(offset).ok();
+        start.and_then(|start| map.slice(start..start + len)).ok_or_else(|| self.shrunk())
+    }
+
+    fn shrunk(&self) -> Error {
+        Error::format(&self.path, "the file was truncated after it was opened")
+    }
+}
+
+/// How a file encodes elements. Types that a tensor cannot have are converted on loading.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Encoding {
+    Plain(DType),
+    /// Any byte but zero is true.
+    Bool,
+    U8,
+    I8,
+    U16,
+    I16,
+    U32,
+    F64,
+}
+
+impl Encoding {
+    fn dtype(self) -> DType {
+        match self {
+            Self::Plain(dtype) => dtype,
+            Self::Bool => DType::Bool,
+            Self::U8 | Self::I8 | Self::U16 | Self::I16 => DType::I32,
+            Self::U32 => DType::I64,
+            Self::F64 => DType::F32,
+        }
+    }
+
+    /// The bytes that a tensor takes, or why it cannot exist.
+    pub fn byte_len(self, sizes: &[usize]) -> Result<usize, String> {
+        let (block, bytes) = match self {
+            Self::Plain(dtype) => (dtype.block_size(), dtype.type_size()),
+            Self::Bool | Self::U8 | Self::I8 => (1, 1),
+            Self::U16 | Self::I16 => (1, 2),
+            Self::U32 => (1, 4),
+            Self::F64 => (1, 8),
+        };
+        if !sizes.last().unwrap_or(&1).is_multiple_of(block) {
+            let dtype = self.dtype();
+            return Err(format!("rows of {sizes:?} are not whole {dtype} blocks of {block}"));
+        }
+        // Strides multiply the sizes of an empty tensor too.
+        let product = sizes.iter().try_fold(8_usize, |n, &size| n.checked_mul(size.max(1)));
+        match product {
+            Some(n) if n <= isize::MAX as usize => {
+                Ok(sizes.iter().product::<usize>() / block * bytes)
+            }
+            _ => Err(format!("the shape {sizes:?} is too large")),
+        }
+    }
+
+    fn decode(self, raw: Bytes) -> Result<Bytes> {
+        fn each<const N: usize, const M: usize>(
+            raw: &[u8],
+            convert: impl Fn([u8; N]) -> [u8; M],
+        ) -> Result<Bytes> {
+            let (mut out, len) = (Vec::new(), raw.len() / N * M);
+            out.try_reserve_exact(len).map_err(|_| Error::out_of_host_memory(len))?;
+            out.extend(raw.as_chunks().0.iter().flat_map(|&element| convert(element)));
+            Ok(out.into())
+        }
+        match self {
+            Self::Plain(_) => Ok(raw),
+            Self::Bool => each(&raw, |[x]| [u8::from(x != 0)]),
+            Self::U8 => each(&raw, |[x]| i32::from(x).to_le_bytes()),
+            Self::I8 => each(&raw, |x| i32::from(i8::from_le_bytes(x)).to_le_bytes()),
+            Self::U16 => each(&raw, |x| i32::from(u16::from_le_bytes(x)).to_le_bytes()),
+            Self::I16 => each(&raw, |x| i32::from(i16::from_le_bytes(x)).to_le_bytes()),
+            Self::U32 => each(&raw, |x| i64::from(u32::from_le_bytes(x)).to_le_bytes()),
+            Self::F64 => each(&raw, |x| (f64::from_le_bytes(x) as f32).to_le_bytes()),
+        }
+    }
+}
+
+/// A tensor in a file, whose values have not been read.
+#[derive(Clone)]
+pub struct StoredTensor {
+    name: String,
+    encoding: Encoding,
+    sizes: Vec<usize>,
+    source: Arc<Source>,
+    offset: u64,
+    len: usize,
+}
+
+impl StoredTensor {
+    /// Checks that the tensor lies inside the file.
+    pub(super) fn new(
+        source: &Arc<Source>,
+        name: String,
+        encoding: Encoding,
+        sizes: Vec<usize>,
+        offset: u64,
+    ) -> Result<Self> {
+        let refuse = |why| Error::format(&source.path, format!("tensor {name:?}: {why}"));
+        let len = encoding.byte_len(&sizes).map_err(refuse)?;
+        let end = offset.saturating_add(len as u64);
+        if len > 0 && end > source.len {
+            let size = source.len;
+            let why = format!("truncated: tensor {name:?} ends at byte {end} of a file of {size}");
+            return Err(Error::format(&source.path, why));
+        }
+        Ok(Self { name, encoding, sizes, source: source.clone(), offset, len })
+    }
+
+    /// The name, as the file spells it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The type that it loads as: narrow integers are widened, and F64 becomes F32.
+    pub fn dtype(&self) -> DType {
+        self.encoding.dtype()
+    }
+
+    /// The sizes in PyTorch's order, outermost first.
+    pub fn sizes(&self) -> &[usize] {
+        &self.sizes
+    }
+
+    /// The bytes that it takes in the file.
+    pub fn nbytes(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// The values in [`dtype`](Self::dtype), from a mapping of the file or read into memory.
+    pub(crate) fn bytes(&self, mmap: bool) -> Result<Bytes> {
+        self.encoding.decode(match self.len {
+            0 => Vec::new().into(),
+            len if mmap => self.source.map(self.offset, len)?,
+            len => self.source.read(self.offset, len)?.into(),
+        })
+    }
+}
+
+impl fmt::Debug for StoredTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} {} {:?}", self.name, self.dtype(), self.sizes)
+    }
+}
+
+/// Names what a download that went wrong leaves in place of a model, from its first bytes.
+pub(super) fn mistaken_download(start: &[u8]) -> Option<&'static str> {
+    match start {
+        [] => Some("the file is empty"),
+        _ if start.starts_with(b"version https://git-lfs") => {
+            Some("this is a Git LFS pointer, not the file itself: run `git lfs pull`")
+        }
+        _ => None,
+    }
+}
