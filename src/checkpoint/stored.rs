@@ -34,6 +34,11 @@ impl Source {
         read(file)
     }
 
+    /// Enough of the first bytes to tell the format.
+    pub fn start(&self) -> Result<Vec<u8>> {
+        self.read(0, self.len.min(32) as usize)
+    }
+
     /// Copies a range, which the caller has checked against the file's length.
     pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
@@ -74,7 +79,7 @@ pub(super) enum Encoding {
 }
 
 impl Encoding {
-    fn dtype(self) -> DType {
+    pub fn dtype(self) -> DType {
         match self {
             Self::Plain(dtype) => dtype,
             Self::Bool => DType::Bool,

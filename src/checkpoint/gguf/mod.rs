@@ -1,18 +1,22 @@
 //! GGUF files, versions 2 and 3.
 
 mod read;
+mod write;
 
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use serde::Deserialize;
 
+pub(super) use self::write::header;
 use super::deserialize::Section;
 use super::{Metadata, StoredTensor, Value};
 use crate::{Error, Result};
 
-const MAGIC: &[u8; 4] = b"GGUF";
+pub(super) const MAGIC: &[u8; 4] = b"GGUF";
 const ALIGNMENT_KEY: &str = "general.alignment";
+/// GGUF has no type for booleans, so this key lists the I8 tensors that hold them.
+const BOOL_TENSORS_KEY: &str = "ggml_torch.bool_tensors";
 const DEFAULT_ALIGNMENT: u64 = 32;
 
 const MAX_KEYS: usize = 1 << 16;
@@ -32,7 +36,7 @@ const MAX_RANK: usize = 16;
 pub struct Gguf {
     path: PathBuf,
     metadata: Metadata,
-    tensors: IndexMap<String, StoredTensor>,
+    pub(super) tensors: IndexMap<String, StoredTensor>,
     mmap: bool,
 }
 

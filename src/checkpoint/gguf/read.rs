@@ -1,5 +1,6 @@
 //! Parses the header of one GGUF file. Every declared size is checked before it is used.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{BufReader, Read};
 use std::path::Path;
@@ -8,16 +9,16 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use super::{
-    Gguf, MAGIC, MAX_ELEMENTS, MAX_KEYS, MAX_NAME_BYTES, MAX_NESTING, MAX_RANK, MAX_STRING_BYTES,
-    MAX_TENSORS,
+    BOOL_TENSORS_KEY, Gguf, MAGIC, MAX_ELEMENTS, MAX_KEYS, MAX_NAME_BYTES, MAX_NESTING, MAX_RANK,
+    MAX_STRING_BYTES, MAX_TENSORS,
 };
 use crate::checkpoint::stored::{Encoding, Source, mistaken_download};
-use crate::checkpoint::{Array, Metadata, StoredTensor, Value};
+use crate::checkpoint::{Array, Metadata, StoredTensor, Value, safetensors};
 use crate::{DType, Error, Result};
 
 pub(super) fn file(path: &Path) -> Result<Gguf> {
     let source = Source::open(path)?;
-    let start = source.read(0, source.len.min(32) as usize)?;
+    let start = source.start()?;
     check_magic(&start).map_err(|why| Error::format(path, why))?;
     source.read_at(MAGIC.len() as u64, |file| {
         let input = BufReader::with_capacity(1 << 16, file);
@@ -37,7 +38,7 @@ fn check_magic(start: &[u8]) -> Result<(), &'static str> {
             "not a GGUF file: this is the older GGML format"
         }
         [b'P', b'K', 3, 4, ..] => "not a GGUF file: this is a ZIP archive or a PyTorch pickle",
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => "not a GGUF file: this is a safetensors file",
+        _ if safetensors::is_start(start) => "not a GGUF file: this is a safetensors file",
         _ if start.trim_ascii_start().starts_with(b"<") => "not a GGUF file: this is a web page",
         _ => "not a GGUF file: it does not start with \"GGUF\"",
     })
@@ -74,12 +75,18 @@ impl Reader<'_> {
                 return Err(self.refuse(format!("the key {key:?} appears twice")));
             }
         }
-        let alignment = super::alignment(&metadata).map_err(|why| self.refuse(why))?;
-        let tensors = self.tensors(tensor_count, alignment)?;
+        let tensors = self.tensors(tensor_count, &metadata)?;
         Ok(Gguf { path: self.source.path.clone(), metadata, tensors, mmap: true })
     }
 
-    fn tensors(&mut self, count: usize, alignment: u64) -> Result<IndexMap<String, StoredTensor>> {
+    fn tensors(
+        &mut self,
+        count: usize,
+        metadata: &Metadata,
+    ) -> Result<IndexMap<String, StoredTensor>> {
+        let alignment = super::alignment(metadata).map_err(|why| self.refuse(why))?;
+        let bools: HashSet<&str> =
+            metadata.get(BOOL_TENSORS_KEY).ok().flatten().unwrap_or_default();
         let mut table = Vec::new();
         for _ in 0..count {
             let name = self.string(MAX_NAME_BYTES)?;
@@ -93,6 +100,8 @@ impl Reader<'_> {
                 let why = format!("tensor {name:?} does not start at a multiple of {alignment}");
                 return Err(self.refuse(why));
             }
+            let is_bool = encoding == Encoding::I8 && bools.contains(name.as_str());
+            let encoding = if is_bool { Encoding::Bool } else { encoding };
             let offset = data.saturating_add(offset);
             let tensor = StoredTensor::new(self.source, name.clone(), encoding, sizes, offset)?;
             if let Some(twin) = tensors.insert(name, tensor) {
