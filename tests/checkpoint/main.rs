@@ -1,0 +1,5 @@
+//! Files, architectures, saving and converting.
+
+mod folders;
+mod gguf;
+mod support;
