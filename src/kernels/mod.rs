@@ -2,8 +2,11 @@
 
 #![allow(unsafe_code)]
 
+mod attention;
 mod isa;
+mod simd;
 
+pub(crate) use attention::{AttentionArgs, attention};
 pub(crate) use isa::{Isa, Level};
 
 use crate::DType;

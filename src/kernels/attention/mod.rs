@@ -1,0 +1,160 @@
+//! Scaled dot-product attention, summed in F32, one block of keys at a time.
+
+mod few;
+mod many;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use half::f16;
+
+use super::simd::tiles::Rows;
+use super::simd::{Disjoint, Element, Simd, with_simd};
+use super::{Cpu, View};
+use crate::backend::Workers;
+use crate::{DType, Result};
+
+/// The keys that are scored before the running softmax is brought up to date.
+const BLOCK: usize = 64;
+
+/// The last dimensions of `q`, `k` and `v` are contiguous, and no dimension is empty.
+pub(crate) struct AttentionArgs<'a> {
+    /// F32 `[B, H, T, D]`.
+    pub q: View<'a>,
+    /// F32 or F16 `[B, Hkv, S, D]`. Head `h` uses key head `h / (H / Hkv)`.
+    pub k: View<'a>,
+    /// `[B, Hkv, S, Dv]`, of the dtype of `k`.
+    pub v: View<'a>,
+    /// F32 `[B, H, T, S]`, added to the scores.
+    pub mask: Option<View<'a>>,
+    /// I32 `[B, T, 2]`: query `(b, t)` sees the keys `start..end`. The others may hold anything.
+    pub bounds: Option<View<'a>>,
+    pub scale: f32,
+    /// Makes a scaled score `cap * tanh(score / cap)`, before the mask.
+    pub soft_cap: Option<f32>,
+}
+
+/// Writes the dense `[B, T, H, Dv]` result. A query that sees no key gives zeros.
+pub(crate) fn attention(cpu: Cpu<'_>, args: &AttentionArgs<'_>, out: &mut [f32]) -> Result<()> {
+    with_simd!(cpu.isa, |simd| attend(simd, cpu.workers, args, out))
+}
+
+fn attend<S: Simd>(
+    simd: S,
+    workers: &Workers,
+    args: &AttentionArgs<'_>,
+    out: &mut [f32],
+) -> Result<()> {
+    let job = &Job::new(args);
+    assert_eq!(out.len(), job.batch * job.queries * job.heads * job.value_dim);
+    let many = job.queries > 1 && job.queries * job.group >= S::LANES;
+    let run = match (args.k.dtype, many) {
+        (DType::F16, true) => many::attend::<S, f16>,
+        (DType::F16, false) => few::attend::<S, f16>,
+        (_, true) => many::attend::<S, f32>,
+        (_, false) => few::attend::<S, f32>,
+    };
+    run(simd, workers, job, Disjoint::new(out))
+}
+
+/// The arguments with their sizes named.
+struct Job<'a> {
+    args: &'a AttentionArgs<'a>,
+    batch: usize,
+    heads: usize,
+    key_heads: usize,
+    /// The query heads that share a key head.
+    group: usize,
+    queries: usize,
+    keys: usize,
+    dim: usize,
+    value_dim: usize,
+}
+
+/// One head of one query.
+#[derive(Clone, Copy, Default)]
+struct Query {
+    batch: usize,
+    head: usize,
+    position: usize,
+}
+
+impl<'a> Job<'a> {
+    fn new(args: &'a AttentionArgs<'a>) -> Self {
+        let (q, v) = (&args.q.layout.sizes, &args.v.layout.sizes);
+        let (batch, heads, queries, dim) = (q[0], q[1], q[2], q[3]);
+        let (key_heads, keys, value_dim) = (v[1], v[2], v[3]);
+        let group = heads / key_heads;
+        Self { args, batch, heads, key_heads, group, queries, keys, dim, value_dim }
+    }
+
+    fn query(&self, query: Query) -> &'a [f32] {
+        let q = self.args.q;
+        &q.elements()[start(q, &[query.batch, query.head, query.position])..][..self.dim]
+    }
+
+    fn keys_and_values<E: Element>(&self, query: Query) -> [Rows<'a, E>; 2] {
+        [self.args.k, self.args.v].map(|view| {
+            let first = start(view, &[query.batch, query.head / self.group]);
+            Rows::new(&view.elements()[first..], view.layout.strides[2])
+        })
+    }
+
+    /// The keys that `query` sees.
+    fn visible(&self, query: Query) -> Range<usize> {
+        let Some(bounds) = self.args.bounds else { return 0..self.keys };
+        let [first, end] = [0, 1].map(|side| {
+            let bound: i32 = bounds.elements()[start(bounds, &[query.batch, query.position, side])];
+            (bound.max(0) as usize).min(self.keys)
+        });
+        first..end.max(first)
+    }
+
+    /// Adds the mask of `query` for `keys` to scores that are `step` apart.
+    #[inline(always)]
+    fn add_mask(&self, query: Query, keys: Range<usize>, scores: &mut [f32], step: usize) {
+        let Some(mask) = self.args.mask else { return };
+        let first = start(mask, &[query.batch, query.head, query.position, keys.start]);
+        let (terms, stride) = (&mask.elements::<f32>()[first..], mask.layout.strides[3]);
+        for key in 0..keys.len() {
+            scores[key * step] += terms[key * stride];
+        }
+    }
+
+    /// Applies the soft cap to whole vectors of scores.
+    #[inline(always)]
+    fn cap<S: Simd>(&self, simd: S, scores: &mut [f32]) {
+        let Some(cap) = self.args.soft_cap else { return };
+        let (one, gain) = (simd.splat(1.0), simd.splat(2.0 / cap));
+        for scores in scores.chunks_exact_mut(S::LANES) {
+            // tanh(x) = 1 - 2 / (e^2x + 1) cancels near 0, where its series takes over.
+            let score = simd.read(scores);
+            let double = simd.mul(score, gain);
+            let far = simd.div(simd.splat(2.0 * cap), simd.add(simd.exp(double), one));
+            let square = simd.mul(double, double);
+            let mut series = simd.splat(-17.0 / 20160.0);
+            for term in [1.0 / 120.0, -1.0 / 12.0, 1.0] {
+                series = simd.fma(series, square, simd.splat(term));
+            }
+            let (near, far) = (simd.mul(score, series), simd.sub(simd.splat(cap), far));
+            simd.write(scores, simd.if_less(square, simd.splat(0.16), near, far));
+        }
+    }
+
+    /// Where the result for `query` starts.
+    fn destination(&self, query: Query) -> usize {
+        ((query.batch * self.queries + query.position) * self.heads + query.head) * self.value_dim
+    }
+}
+
+/// Where the sub-tensor at `index` starts.
+fn start(view: View<'_>, index: &[usize]) -> usize {
+    let steps = index.iter().zip(&view.layout.strides).map(|(index, stride)| index * stride);
+    view.layout.offset + steps.sum::<usize>()
+}
+
+/// What turns weighted sums into means. No visible key gives a total of 0, and zeros.
+fn normalizer(total: f32) -> f32 {
+    if total == 0.0 { 0.0 } else { total.recip() }
+}

@@ -1,0 +1,93 @@
+//! What the kernels' property tests share.
+
+use rand::{Rng, SeedableRng};
+use rand_pcg::Pcg64;
+
+use crate::DType;
+use crate::backend::quant;
+use crate::kernels::View;
+use crate::layout::Layout;
+
+/// Runs `$body` for each vector instruction set of the processor, and for the model of AVX-512.
+macro_rules! for_each_simd {
+    (|$simd:ident| $body:expr) => {
+        #[cfg(target_arch = "x86_64")]
+        {
+            let best = $crate::kernels::Isa::best();
+            if let Some($simd) = $crate::kernels::simd::Avx2::new(best) {
+                $body;
+            }
+            if let Some($simd) = $crate::kernels::simd::Avx512::new(best) {
+                $body;
+            }
+        }
+        let $simd = $crate::kernels::simd::Soft::<16>;
+        $body;
+    };
+}
+pub(crate) use for_each_simd;
+
+pub(crate) fn rng(seed: u64) -> Pcg64 {
+    Pcg64::seed_from_u64(seed)
+}
+
+/// Random values in some dtype, under a random layout.
+pub(crate) struct Operand {
+    pub dtype: DType,
+    pub layout: Layout,
+    /// The stored values, dequantized.
+    pub values: Vec<f32>,
+    words: Vec<u32>,
+}
+
+impl Operand {
+    /// The dimensions lie in any order, with gaps and repeats. `rows` keeps the last contiguous.
+    pub fn random(rng: &mut Pcg64, dtype: DType, sizes: &[usize], rows: bool) -> Self {
+        let (block, last) = (dtype.block_size(), sizes.len() - 1);
+        let mut order: Vec<usize> = (0..sizes.len()).rev().collect();
+        if rng.random_bool(0.5) {
+            rand::seq::SliceRandom::shuffle(&mut order[usize::from(rows)..], rng);
+        }
+        let mut layout = Layout { offset: block * rng.random_range(0..3), ..Layout::dense(sizes) };
+        let mut stride = if rows || rng.random_bool(0.9) { 1 } else { 2 };
+        for dim in order {
+            let repeats = !(rows && dim == last) && rng.random_bool(0.1);
+            layout.strides[dim] = if repeats { 0 } else { stride };
+            if !repeats {
+                stride = stride * sizes[dim] + block * usize::from(rng.random_bool(0.2));
+            }
+        }
+        // Magnitudes and means vary, so that neighbouring blocks get different scales.
+        let mut values = vec![0.0; layout.end()];
+        for run in values.chunks_mut(16) {
+            let (mean, spread) = (rng.random_range(-0.3..0.3), rng.random_range(0.2..1.0));
+            run.fill_with(|| mean + spread * rng.random_range(-1.0..1.0));
+        }
+        let mut operand = Self { dtype, layout, values, words: Vec::new() };
+        operand.encode();
+        operand
+    }
+
+    /// Stores `values`, and rounds them to what was stored.
+    pub fn encode(&mut self) {
+        let len = self.dtype.bytes(self.values.len());
+        self.words = vec![0; len.div_ceil(4)];
+        let bytes = &mut bytemuck::cast_slice_mut(&mut self.words)[..len];
+        assert!(quant::quantize(self.dtype, &self.values, bytes));
+        quant::dequantize(self.dtype, bytes, &mut self.values);
+    }
+
+    pub fn view(&self) -> View<'_> {
+        let data = &bytemuck::cast_slice(&self.words)[..self.dtype.bytes(self.values.len())];
+        View { data, dtype: self.dtype, layout: &self.layout }
+    }
+
+    pub fn position(&self, index: &[usize]) -> usize {
+        let steps = index.iter().zip(&self.layout.strides).map(|(index, stride)| index * stride);
+        self.layout.offset + steps.sum::<usize>()
+    }
+
+    pub fn get(&self, index: &[usize]) -> f64 {
+        self.values[self.position(index)].into()
+    }
+}
