@@ -71,6 +71,18 @@ pub enum Error {
     #[error("invalid model configuration: {0}")]
     Config(String),
 
+    /// No token can be chosen from a row of logits.
+    #[error("the logits hold NaN or +inf, or rule out every token")]
+    NonFiniteLogits,
+
+    /// The checkpoint holds no tokenizer.
+    #[error("the checkpoint has no tokenizer")]
+    NoTokenizer,
+
+    /// The chat template is missing or broken, or it refused the conversation.
+    #[error("chat template: {0}")]
+    ChatTemplate(String),
+
     /// The input is valid but uses something that is not implemented.
     #[error("{0}")]
     Unsupported(String),

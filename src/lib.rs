@@ -6,6 +6,8 @@ mod dtype;
 mod error;
 mod kernels;
 mod layout;
+pub mod model;
+pub mod text;
 
 pub use dtype::DType;
 pub use error::{Error, Result};

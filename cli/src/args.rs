@@ -1,0 +1,90 @@
+//! Flags that several subcommands share.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use ggml_torch::text::Tokenizer;
+
+use crate::hub::{self, Need};
+
+/// No context holds a text near this size, and tokenizing takes many times as much memory.
+const MAX_TEXT_BYTES: u64 = 64 << 20;
+
+/// `-m`.
+#[derive(clap::Args)]
+pub struct ModelArg {
+    /// A GGUF file, a Hugging Face folder, or a hub id such as OWNER/NAME or OWNER/NAME:Q4_K_M
+    #[arg(short, long)]
+    model: PathBuf,
+}
+
+impl ModelArg {
+    /// The model's file or folder, downloaded if need be.
+    pub fn path(&self) -> Result<PathBuf> {
+        hub::resolve(&self.model, Need::Everything)
+    }
+
+    /// As [`path`](Self::path), but a folder may lack the weights.
+    pub fn tokenizer_path(&self) -> Result<PathBuf> {
+        hub::resolve(&self.model, Need::Tokenizer)
+    }
+}
+
+/// `--tokenizer`.
+#[derive(clap::Args)]
+pub struct TokenizerArg {
+    /// A tokenizer.json to use in place of the model's vocabulary
+    #[arg(long, value_name = "FILE")]
+    tokenizer: Option<PathBuf>,
+}
+
+impl TokenizerArg {
+    pub fn open(&self, model: &Path) -> ggml_torch::Result<Tokenizer> {
+        match &self.tokenizer {
+            Some(json) => Tokenizer::open_with(model, json),
+            None => Tokenizer::open(model),
+        }
+    }
+}
+
+/// `-p` or `-f`. They are in the group `input`, which a subcommand may add to.
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(group = clap::ArgGroup::new("input").required(true))]
+pub struct TextArg {
+    /// The text
+    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+
+    /// A file that holds the text, or - for standard input
+    #[arg(short, long, group = "input")]
+    file: Option<PathBuf>,
+}
+
+impl TextArg {
+    pub fn read(&self) -> Result<String> {
+        match (&self.prompt, &self.file) {
+            (Some(text), _) => Ok(text.clone()),
+            (None, Some(file)) => read_text(file),
+            (None, None) => bail!("give a text with -p or -f"),
+        }
+    }
+}
+
+/// The text of a file, or of standard input for `-`: UTF-8, or what its byte order mark says.
+pub fn read_text(path: &Path) -> Result<String> {
+    let read = || {
+        let source: Box<dyn Read> = match path.to_str() {
+            Some("-") => Box::new(std::io::stdin()),
+            _ => Box::new(std::fs::File::open(path)?),
+        };
+        let mut bytes = Vec::new();
+        source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is over {} MiB", MAX_TEXT_BYTES >> 20);
+        let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!malformed, "it is not valid {}: save it as UTF-8", encoding.name());
+        Ok(text.into_owned())
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}

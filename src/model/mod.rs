@@ -1,0 +1,6 @@
+//! Language models, and generating with them.
+
+mod logits;
+mod sampling;
+
+pub use sampling::{LogitsProcessor, Sampling};

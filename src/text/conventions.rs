@@ -1,0 +1,36 @@
+//! What a checkpoint says about the use of its vocabulary.
+
+use std::collections::BTreeMap;
+
+/// Markers that end a turn or a text. Many checkpoints declare only one of those that they use.
+pub(super) const END_MARKERS: [&str; 7] = [
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|eom_id|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+];
+
+/// The roles that a token can have: the name in transformers and in templates, and the GGUF key.
+pub(super) const ROLES: [(&str, &str); 4] = [
+    (BOS, "tokenizer.ggml.bos_token_id"),
+    (EOS, "tokenizer.ggml.eos_token_id"),
+    (UNKNOWN, "tokenizer.ggml.unknown_token_id"),
+    ("pad_token", "tokenizer.ggml.padding_token_id"),
+];
+pub(super) const BOS: &str = "bos_token";
+pub(super) const EOS: &str = "eos_token";
+pub(super) const UNKNOWN: &str = "unk_token";
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Conventions {
+    /// The text of the token that has each of the [`ROLES`].
+    pub roles: BTreeMap<&'static str, String>,
+    /// Whether a text starts with the BOS token. `None` leaves it to the post-processor.
+    pub add_bos: Option<bool>,
+    /// Ids that the checkpoint declares to end a generation.
+    pub end_tokens: Vec<u32>,
+    pub chat_template: Option<String>,
+}
