@@ -1,21 +1,17 @@
 //! Finds the model that `-m` names: on disk, in the Hugging Face cache, or on the hub.
 
+mod remote;
 mod select;
 
 use std::env;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use hf_hub::api::RepoInfo;
-use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
+use anyhow::{Context, Result, bail, ensure};
 use hf_hub::{Cache, Repo};
 
+use remote::Remote;
 pub use select::Need;
 use select::Selection;
-
-const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
-const RETRIES: usize = 3;
 
 /// The local file or folder of `model`.
 pub fn resolve(model: &Path, need: Need) -> Result<PathBuf> {
@@ -56,57 +52,31 @@ fn fetch(id: &str, variant: Option<&str>, need: Need) -> Result<PathBuf> {
         _ => ensure!(!offline, "it is not in the cache, and HF_HUB_OFFLINE is set"),
     }
 
-    let repo = connect(&cache, id)?;
-    let names = match (listing(&repo), cached) {
+    let remote = match (Remote::connect(&cache, id), cached) {
         (Err(_), Some((path, _))) => return Ok(path),
-        (names, _) => names?,
+        (remote, _) => remote?,
     };
-    let selection = Selection::new(&names, variant, need)?;
-    // If the repository has changed, the first download starts a new snapshot. The second pass
-    // adds to it the files that the first found in the old one.
-    for name in selection.files().iter().chain(selection.files()) {
-        repo.get(name).map_err(explain).with_context(|| format!("downloading {name}"))?;
+    let selection = Selection::new(&remote.files, variant, need)?;
+    let folder = root(&cache, id).join("snapshots").join(&remote.commit);
+    for name in selection.files() {
+        remote.download(name, &folder.join(name)).with_context(|| format!("downloading {name}"))?;
     }
-    Ok(selection.path_in(&snapshot(&cache, id).context("the cache lost the download")?))
+    cache.model(id.to_owned()).create_ref(&remote.commit)?;
+    Ok(selection.path_in(&folder))
 }
 
 fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn connect(cache: &Cache, id: &str) -> Result<ApiRepo> {
-    let token = setting("HF_TOKEN").or_else(|| Cache::from_env().token());
-    let mut api = ApiBuilder::from_cache(cache.clone()).with_token(token).with_retries(RETRIES);
-    if let Some(endpoint) = setting("HF_ENDPOINT") {
-        api = api.with_endpoint(endpoint.trim_end_matches('/').to_owned());
-    }
-    Ok(api.build()?.model(id.to_owned()))
-}
-
-fn listing(repo: &ApiRepo) -> Result<Vec<String>> {
-    let response = repo.info_request().timeout(LISTING_TIMEOUT).call();
-    let info: RepoInfo = response.map_err(|error| explain(Box::new(error).into()))?.into_json()?;
-    Ok(info.siblings.into_iter().map(|file| file.rfilename).collect())
-}
-
-fn explain(error: ApiError) -> anyhow::Error {
-    match error {
-        ApiError::RequestError(cause) => match *cause {
-            ureq::Error::Status(status @ (401 | 403 | 404), _) => anyhow!(
-                "it does not exist, or it is private or gated and needs HF_TOKEN (HTTP {status})"
-            ),
-            other => anyhow!("{other}"),
-        },
-        ApiError::TooManyRetries(cause) => explain(*cause),
-        other => anyhow!("{other}"),
-    }
+fn root(cache: &Cache, id: &str) -> PathBuf {
+    cache.path().join(Repo::model(id.to_owned()).folder_name())
 }
 
 /// The folder of the cached revision of `id`.
 fn snapshot(cache: &Cache, id: &str) -> Option<PathBuf> {
-    let root = cache.path().join(Repo::model(id.to_owned()).folder_name());
-    let commit = std::fs::read_to_string(root.join("refs/main")).ok()?;
-    Some(root.join("snapshots").join(commit.trim()))
+    let commit = std::fs::read_to_string(root(cache, id).join("refs/main")).ok()?;
+    Some(root(cache, id).join("snapshots").join(commit.trim()))
 }
 
 /// The files in a snapshot, named as the hub names them.
