@@ -238,3 +238,12 @@ pub(crate) fn inverse_order(order: &[usize]) -> Dims {
     order.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
     inverse
 }
+
+/// The number of elements, unless it or one of the strides would be past [`MAX_NUMEL`].
+pub(crate) fn checked_numel(sizes: &[usize]) -> Option<usize> {
+    let span = sizes.iter().try_fold(1usize, |span, &size| span.checked_mul(size.max(1)))?;
+    (span as u64 <= MAX_NUMEL).then(|| sizes.iter().product())
+}
+
+/// Far above any memory, and far enough below 2^63 that byte counts and their sums cannot overflow.
+pub(crate) const MAX_NUMEL: u64 = 1 << 44;

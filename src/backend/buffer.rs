@@ -1,0 +1,98 @@
+//! One allocation, on the host or on a device, as a ggml buffer.
+
+use std::alloc::{self, Layout};
+
+use ggml_torch_sys as sys;
+
+use super::{Backend, Bytes};
+use crate::{Error, Result};
+
+/// A cache line, and a multiple of what ggml asks of a host buffer.
+const HOST_ALIGNMENT: usize = 64;
+
+pub(super) struct Buffer {
+    pub raw: sys::ggml_backend_buffer_t,
+    /// The first usable byte. On a device it is an address that only ggml can use.
+    pub base: *mut u8,
+    pub memory: Memory,
+}
+
+pub(super) enum Memory {
+    Heap(*mut u8, Layout),
+    /// Held only to keep the bytes alive. Never written.
+    Shared {
+        _bytes: Bytes,
+    },
+    Device(Backend),
+}
+
+// SAFETY: the fields never change, and `Storage` says who may write to the memory.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    pub fn host(size: usize, zeroed: bool) -> Result<Self> {
+        // Aligned by hand, since only plain `calloc` leaves fresh pages untouched.
+        let layout = Layout::array::<u8>(size.saturating_add(HOST_ALIGNMENT))
+            .map_err(|_| Error::out_of_host_memory(size))?;
+        // SAFETY: the layout is not empty, and has room for the alignment.
+        unsafe {
+            let start = if zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) };
+            if start.is_null() {
+                return Err(Error::out_of_host_memory(size));
+            }
+            let base = start.add(start.align_offset(HOST_ALIGNMENT));
+            Ok(Self::wrap(base, size, Memory::Heap(start, layout)))
+        }
+    }
+
+    pub fn shared(bytes: Bytes) -> Self {
+        let (base, size) = (bytes.as_ptr().cast_mut(), bytes.len());
+        Self::wrap(base, size, Memory::Shared { _bytes: bytes })
+    }
+
+    fn wrap(base: *mut u8, size: usize, memory: Memory) -> Self {
+        // ggml insists on an aligned start, though not on aligned tensors.
+        let slack = base.addr() % HOST_ALIGNMENT;
+        // SAFETY: ggml only records the range; tensors are placed from `base` on.
+        let raw = unsafe {
+            sys::ggml_backend_cpu_buffer_from_ptr(base.wrapping_sub(slack).cast(), size + slack)
+        };
+        Self { raw, base, memory }
+    }
+
+    pub fn device(backend: &Backend, size: usize) -> Result<Self> {
+        let _busy = backend.lock();
+        // SAFETY: the backend is alive and locked. An empty buffer would have no base.
+        unsafe {
+            let raw = sys::ggml_backend_alloc_buffer(backend.raw(), size.max(1));
+            if raw.is_null() {
+                return Err(backend.out_of_memory(format!("{size} bytes")));
+            }
+            let base = sys::ggml_backend_buffer_get_base(raw).cast();
+            Ok(Self { raw, base, memory: Memory::Device(backend.clone()) })
+        }
+    }
+
+    /// `None` for host memory.
+    pub fn backend(&self) -> Option<&Backend> {
+        match &self.memory {
+            Memory::Device(backend) => Some(backend),
+            _ => None,
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let _busy = self.backend().map(Backend::lock);
+        // SAFETY: every storage holds its buffer, so nothing points into it any more.
+        unsafe {
+            sys::ggml_backend_buffer_free(self.raw);
+            if let Memory::Heap(start, layout) = self.memory {
+                alloc::dealloc(start, layout);
+            }
+        }
+    }
+}

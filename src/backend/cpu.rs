@@ -1,0 +1,185 @@
+//! The CPU backend's settings and threads.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::{Arc, RwLock};
+
+use ggml_torch_sys as sys;
+
+use super::Workers;
+use super::runtime::exported;
+use crate::{Error, Result};
+
+/// ggml's limit.
+const MAX_THREADS: usize = 512;
+
+/// Whose kernels run on the CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kernels {
+    /// Ours, for the widest instruction set that the processor has, and otherwise ggml's.
+    #[default]
+    Auto,
+    /// Ours, but no wider than AVX2.
+    Avx2,
+    /// ggml's, wherever they give PyTorch's answers.
+    Ggml,
+}
+
+impl Kernels {
+    const VARIABLE: &str = "GGML_TORCH_KERNELS";
+
+    fn from_environment() -> Result<Self> {
+        let name = std::env::var_os(Self::VARIABLE).unwrap_or_default().to_ascii_lowercase();
+        match name.to_str() {
+            Some("" | "auto") => Ok(Self::Auto),
+            Some("avx2") => Ok(Self::Avx2),
+            Some("ggml") => Ok(Self::Ggml),
+            _ => Err(Error::InvalidArgument(format!(
+                "{} is {name:?}, but must be auto, avx2 or ggml",
+                Self::VARIABLE
+            ))),
+        }
+    }
+}
+
+/// Settings for [`Backend::cpu`](crate::Backend::cpu). A thread count converts into one.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CpuOptions {
+    threads: usize,
+    kernels: Option<Kernels>,
+}
+
+impl CpuOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The number of threads, at most 512.
+    ///
+    /// The default, 0, is one for each physical core that affinity and cgroup limits leave.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = threads;
+        self
+    }
+
+    /// Whose kernels run. The default is read from `GGML_TORCH_KERNELS`: `auto`, `avx2` or `ggml`.
+    pub fn kernels(mut self, kernels: Kernels) -> Self {
+        self.kernels = Some(kernels);
+        self
+    }
+}
+
+impl From<usize> for CpuOptions {
+    fn from(threads: usize) -> Self {
+        Self::new().threads(threads)
+    }
+}
+
+fn default_threads() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    allowed.min(num_cpus::get_physical()).clamp(1, MAX_THREADS)
+}
+
+type Pool = *mut sys::ggml_threadpool;
+pub(super) type StopCheck = unsafe extern "C" fn(*mut c_void) -> bool;
+
+/// What the CPU backend has beyond any other.
+pub(super) struct CpuState {
+    pub kernels: Kernels,
+    pub workers: Arc<Workers>,
+    backend: sys::ggml_backend_t,
+    /// ggml's pools, of one thread and of all. The second is made when first needed.
+    pools: [Pool; 2],
+    new_pool: unsafe extern "C" fn(*mut sys::ggml_threadpool_params) -> Pool,
+    free_pool: unsafe extern "C" fn(Pool),
+    set_pool: unsafe extern "C" fn(sys::ggml_backend_t, Pool),
+    set_threads: unsafe extern "C" fn(sys::ggml_backend_t, c_int),
+    set_stop_check: unsafe extern "C" fn(sys::ggml_backend_t, Option<StopCheck>, *mut c_void),
+}
+
+impl CpuState {
+    /// # Safety
+    /// `backend` is a CPU backend that outlives the result.
+    pub unsafe fn new(backend: sys::ggml_backend_t, options: &CpuOptions) -> Result<Self> {
+        let threads = match options.threads {
+            0 => default_threads(),
+            threads @ ..=MAX_THREADS => threads,
+            threads => {
+                let reason =
+                    format!("{threads} threads were asked for, but the limit is {MAX_THREADS}");
+                return Err(Error::InvalidArgument(reason));
+            }
+        };
+        // SAFETY: the field types repeat the declarations in ggml-cpu.h.
+        unsafe {
+            let cpu = sys::ggml_backend_dev_backend_reg(sys::ggml_backend_get_device(backend));
+            Ok(Self {
+                kernels: options.kernels.map_or_else(Kernels::from_environment, Ok)?,
+                workers: Arc::new(Workers::new(threads)),
+                backend,
+                pools: [null_mut(); 2],
+                new_pool: exported(cpu, c"ggml_threadpool_new")?,
+                free_pool: exported(cpu, c"ggml_threadpool_free")?,
+                set_pool: exported(cpu, c"ggml_backend_cpu_set_threadpool")?,
+                set_threads: exported(cpu, c"ggml_backend_set_n_threads")?,
+                set_stop_check: exported(cpu, c"ggml_backend_set_abort_callback")?,
+            })
+        }
+    }
+
+    /// Chooses who has the cores in the next graph: ggml's threads, or else our workers.
+    pub fn use_ggml_threads(&mut self, wanted: bool) -> Result<()> {
+        let threads = if wanted { self.workers.threads() } else { 1 };
+        let pool = &mut self.pools[usize::from(threads > 1)];
+        // SAFETY: the count is within ggml's limit, and the pool lives as long as `self`.
+        unsafe {
+            if pool.is_null() {
+                probe_threads(threads - 1)?;
+                let mut params = sys::ggml_threadpool_params_default(threads as c_int);
+                // A few milliseconds of polling, where the default spins for a fifth of a second.
+                params.poll = 1;
+                *pool = (self.new_pool)(&mut params);
+            }
+            (self.set_pool)(self.backend, *pool);
+            (self.set_threads)(self.backend, threads as c_int);
+        }
+        self.workers.set_assisted(threads > 1);
+        Ok(())
+    }
+
+    /// # Safety
+    /// `data` suits `check`, and lives until the next graph has run.
+    pub unsafe fn set_stop_check(&mut self, check: StopCheck, data: *mut c_void) {
+        // SAFETY: the caller's promise.
+        unsafe { (self.set_stop_check)(self.backend, Some(check), data) }
+    }
+}
+
+/// ggml ends the process when it cannot start a thread, so try first.
+fn probe_threads(count: usize) -> Result<()> {
+    let gate = RwLock::new(());
+    std::thread::scope(|scope| {
+        let _closed = gate.write();
+        (0..count).try_for_each(|_| {
+            let builder = std::thread::Builder::new().stack_size(8 << 20);
+            builder.spawn_scoped(scope, || drop(gate.read())).map(drop)
+        })
+    })
+    .map_err(|cause| Error::Backend(format!("cannot start {count} threads: {cause}")))
+}
+
+impl Drop for CpuState {
+    fn drop(&mut self) {
+        // SAFETY: the backend is still alive, and lets go of the pools before they are freed.
+        unsafe {
+            (self.set_pool)(self.backend, null_mut());
+            self.pools
+                .iter()
+                .filter(|pool| !pool.is_null())
+                .for_each(|&pool| (self.free_pool)(pool));
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! ggml's process-wide state: its log and its registry of backends.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use ggml_torch_sys as sys;
+
+use super::lock;
+use crate::{Error, Result};
+
+/// Starts ggml on first use, and locks its registry, which has no lock of its own.
+pub(super) fn registry() -> Result<MutexGuard<'static, ()>> {
+    static STARTED: OnceLock<Result<Mutex<()>, String>> = OnceLock::new();
+    let started = STARTED.get_or_init(|| {
+        check_processor()?;
+        // SAFETY: the callback is installed once, before anything else can log.
+        unsafe { sys::ggml_log_set(Some(forward_log), std::ptr::null_mut()) };
+        Ok(Mutex::new(()))
+    });
+    started.as_ref().map(lock).map_err(|reason| Error::Backend(reason.clone()))
+}
+
+/// ggml's CPU kernels are compiled for fixed features, and would die on an illegal instruction.
+fn check_processor() -> Result<(), String> {
+    #[cfg(all(target_arch = "x86_64", not(feature = "dynamic-backends")))]
+    {
+        macro_rules! require {
+            ($($compiled:path => $feature:tt,)*) => {$(
+                // SAFETY: these functions return a constant.
+                if unsafe { $compiled() } != 0 && !std::arch::is_x86_feature_detected!($feature) {
+                    return Err(format!(
+                        "ggml was built for {}, which this processor lacks: build on this machine \
+                         with RUSTFLAGS=\"-C target-cpu=native\", or with the dynamic-backends feature",
+                        $feature.to_uppercase()
+                    ));
+                }
+            )*};
+        }
+        require! {
+            sys::ggml_cpu_has_avx => "avx",
+            sys::ggml_cpu_has_avx2 => "avx2",
+            sys::ggml_cpu_has_fma => "fma",
+            sys::ggml_cpu_has_f16c => "f16c",
+            sys::ggml_cpu_has_bmi2 => "bmi2",
+            sys::ggml_cpu_has_avx_vnni => "avxvnni",
+            sys::ggml_cpu_has_avx512 => "avx512f",
+            sys::ggml_cpu_has_avx512_vbmi => "avx512vbmi",
+            sys::ggml_cpu_has_avx512_vnni => "avx512vnni",
+            sys::ggml_cpu_has_avx512_bf16 => "avx512bf16",
+        }
+    }
+    Ok(())
+}
+
+unsafe extern "C" fn forward_log(level: sys::ggml_log_level, line: *const c_char, _: *mut c_void) {
+    let level = match level {
+        sys::GGML_LOG_LEVEL_ERROR => log::Level::Error,
+        sys::GGML_LOG_LEVEL_WARN => log::Level::Warn,
+        sys::GGML_LOG_LEVEL_INFO => log::Level::Info,
+        _ => log::Level::Debug,
+    };
+    // SAFETY: ggml passes a C string.
+    let line = unsafe { text(line) };
+    // A logger that panics must not unwind into C.
+    let _ = std::panic::catch_unwind(|| log::log!(target: "ggml", level, "{}", line.trim_end()));
+}
+
+/// # Safety
+/// `string` is null or a C string.
+pub(super) unsafe fn text(string: *const c_char) -> String {
+    if string.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
+}
+
+/// A function that a backend exports by name, which also works when the backend is a plugin.
+///
+/// # Safety
+/// `backend` is a live registration, and `F` is the function's pointer type.
+pub(super) unsafe fn exported<F>(backend: sys::ggml_backend_reg_t, name: &CStr) -> Result<F> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let address = sys::ggml_backend_reg_get_proc_address(backend, name.as_ptr());
+        if address.is_null() {
+            let backend = text(sys::ggml_backend_reg_name(backend));
+            return Err(Error::Backend(format!("ggml's {backend} backend lacks {name:?}")));
+        }
+        Ok(std::mem::transmute_copy(&address))
+    }
+}
+
+/// Fails where ggml's own allocation of `bytes`, which it does not check, would end the process.
+pub(super) fn probe_memory(bytes: usize) -> Result<()> {
+    let mut probe = Vec::<u8>::new();
+    let reserved = probe.try_reserve_exact(bytes);
+    std::hint::black_box(&probe);
+    reserved.map_err(|_| Error::out_of_host_memory(bytes))
+}

@@ -1,0 +1,227 @@
+//! Runs graphs on a list of backends.
+
+use std::fmt;
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, MutexGuard};
+
+use ggml_torch_sys as sys;
+
+use super::cpu::CpuState;
+use super::custom::{Stop, should_stop};
+use super::runtime::probe_memory;
+use super::storage::header;
+use super::{Backend, CancelToken, Graph, Handle, Storage, Workers, lock};
+use crate::{DType, Error, Result};
+
+/// ggml's limit.
+const MAX_BACKENDS: usize = 16;
+/// Below this much arithmetic, waking ggml's threads costs more than it saves.
+const THREADED_WORK: usize = 1 << 18;
+/// What ggml's scheduler reserves for each tensor that it has room for.
+const BYTES_PER_TENSOR: usize = 22 << 10;
+/// A bound on the scratch memory of one thread of ggml's kernels.
+const SCRATCH_PER_THREAD: usize = 4 << 20;
+
+/// Runs a [`Context`](crate::Context)'s graphs on a list of backends.
+pub struct BackendScheduler {
+    // Declared first, so that it is freed before the graph and the backends that it points to.
+    raw: Option<Raw>,
+    loaded: Option<(Graph, *mut sys::ggml_cgraph)>,
+    backends: Arc<[Backend]>,
+    workers: Arc<Workers>,
+}
+
+struct Raw {
+    scheduler: sys::ggml_backend_sched_t,
+    capacity: usize,
+}
+
+// SAFETY: it owns what its pointers reach, and uses them only through `&mut self`.
+unsafe impl Send for BackendScheduler {}
+// SAFETY: as above.
+unsafe impl Sync for BackendScheduler {}
+
+impl Drop for Raw {
+    fn drop(&mut self) {
+        // SAFETY: no run is under way, and the backends are still alive.
+        unsafe { sys::ggml_backend_sched_free(self.scheduler) }
+    }
+}
+
+impl BackendScheduler {
+    /// A scheduler over `backends`, in order of priority.
+    ///
+    /// The CPU always goes last, and is added with its default settings if it is missing.
+    pub fn new(backends: impl IntoIterator<Item = Backend>) -> Result<Self> {
+        let mut backends: Vec<Backend> = backends.into_iter().collect();
+        if !backends.iter().any(Backend::is_cpu) {
+            backends.push(Backend::cpu(0)?);
+        }
+        backends.sort_by_key(Backend::is_cpu);
+        if let Some(twice) = (1..backends.len()).find(|&at| backends[..at].contains(&backends[at]))
+        {
+            return Err(Error::InvalidArgument(format!(
+                "{} is listed twice",
+                backends[twice].name()
+            )));
+        }
+        if backends.len() > MAX_BACKENDS {
+            let reason =
+                format!("a scheduler takes at most {MAX_BACKENDS} backends, the CPU included");
+            return Err(Error::InvalidArgument(reason));
+        }
+        let workers = cpu_state(&mut lock_all(&backends)).workers.clone();
+        Ok(Self { raw: None, loaded: None, backends: backends.into(), workers })
+    }
+
+    /// The backends in order of priority, ending with the CPU.
+    pub fn backends(&self) -> &[Backend] {
+        &self.backends
+    }
+
+    pub(crate) fn new_graph(&self) -> Graph {
+        Graph::new(self.backends.clone(), self.workers.clone())
+    }
+
+    /// Makes `graph` the one to [`run`](Self::run), and gives its intermediates their memory.
+    pub(crate) fn load(&mut self, mut graph: Graph, slots: &[Storage]) -> Result<()> {
+        self.loaded = None;
+        let backends = self.backends.clone();
+        let _busy = lock_all(&backends);
+        let scheduler = self.emptied(graph.entries.len())?;
+        let nodes = graph.finish()?;
+        graph.bind(slots, false);
+        // SAFETY: the scheduler is reset and has room for the graph, whose ops were each placed
+        // on a backend that supports them.
+        let allocated = unsafe {
+            for entry in &graph.entries {
+                if !matches!((*entry.raw).op, sys::GGML_OP_NONE | sys::GGML_OP_VIEW) {
+                    let backend = backends[entry.device].raw();
+                    sys::ggml_backend_sched_set_tensor_backend(scheduler, entry.raw, backend);
+                }
+            }
+            sys::ggml_backend_sched_alloc_graph(scheduler, nodes)
+        };
+        if !allocated {
+            // Its allocator now has a plan without buffers.
+            self.raw = None;
+            let device = backends.iter().map(Backend::name).collect::<Vec<_>>().join(" or ");
+            return Err(Error::OutOfMemory {
+                device,
+                what: "the intermediate values of a graph".into(),
+            });
+        }
+        if graph.ggml_cpu_scratch > 0 {
+            probe_memory(graph.ggml_cpu_scratch + self.workers.threads() * SCRATCH_PER_THREAD)?;
+        }
+        self.loaded = Some((graph, nodes));
+        Ok(())
+    }
+
+    /// ggml's scheduler, with room for `tensors` and no memory of the graph before.
+    fn emptied(&mut self, tensors: usize) -> Result<sys::ggml_backend_sched_t> {
+        if let Some(raw) = self.raw.as_ref().filter(|raw| raw.capacity >= tensors) {
+            // ggml reuses its last memory plan for any graph with as many nodes, whatever their
+            // wiring. Planning an empty graph in between rules that out, and keeps the buffers.
+            let mut empty = self.new_graph();
+            let nodes = empty.finish()?;
+            // SAFETY: an empty graph fits any scheduler.
+            if unsafe {
+                sys::ggml_backend_sched_reset(raw.scheduler);
+                sys::ggml_backend_sched_reserve(raw.scheduler, nodes)
+            } {
+                return Ok(raw.scheduler);
+            }
+        }
+        self.raw = None;
+        let capacity = tensors.next_power_of_two().max(256);
+        probe_memory(capacity * BYTES_PER_TENSOR)?;
+        let mut list: Vec<_> = self.backends.iter().map(Backend::raw).collect();
+        // SAFETY: the list is within the limit and ends with the CPU. The copies that it makes
+        // between backends are entered in its table too, hence the doubled size.
+        let scheduler = unsafe {
+            let size = capacity * list.len().min(2);
+            sys::ggml_backend_sched_new(
+                list.as_mut_ptr(),
+                null_mut(),
+                list.len() as _,
+                size,
+                false,
+                false,
+            )
+        };
+        self.raw = Some(Raw { scheduler, capacity });
+        Ok(scheduler)
+    }
+
+    /// Runs the loaded graph. It writes to the slots of its results, which must have no reader.
+    ///
+    /// The storages on devices must be the ones that the graph was loaded with.
+    pub(crate) fn run(&mut self, slots: &[Storage], cancel: Option<&CancelToken>) -> Result<()> {
+        let (Some(raw), Some((graph, nodes))) = (&self.raw, &mut self.loaded) else {
+            unreachable!("no graph is loaded");
+        };
+        let mut busy = lock_all(&self.backends);
+        let cpu = cpu_state(&mut busy);
+        cpu.use_ggml_threads(graph.ggml_cpu_work >= THREADED_WORK)?;
+        graph.bind(slots, true);
+        graph.run.number.fetch_add(1, Relaxed);
+        graph.run.failed.store(false, Relaxed);
+        let mut stop = Stop { run: &graph.run, cancel };
+        // SAFETY: every header is bound to live memory, and the call returns when all is done.
+        let status = unsafe {
+            cpu.set_stop_check(should_stop, (&raw mut stop).cast());
+            sys::ggml_backend_sched_graph_compute(raw.scheduler, *nodes)
+        };
+        match (lock(&graph.run.error).take(), status) {
+            (Some(error), _) => Err(error),
+            (None, sys::GGML_STATUS_SUCCESS) => Ok(()),
+            (None, sys::GGML_STATUS_ABORTED) => Err(Error::Cancelled),
+            (None, status) => {
+                Err(Error::Backend(format!("a device failed with ggml's status {status}")))
+            }
+        }
+    }
+
+    /// Copies a [kept](Graph::keep) dense tensor of the last run to new memory on `device`.
+    pub(crate) fn fetch(
+        &mut self,
+        tensor: Handle,
+        dtype: DType,
+        sizes: &[usize],
+        device: usize,
+    ) -> Result<Storage> {
+        let Some((graph, _)) = &self.loaded else { unreachable!("no graph is loaded") };
+        let mut target = header(dtype, sizes);
+        let storage = match &self.backends[device] {
+            cpu if cpu.is_cpu() => Storage::uninitialized(dtype.bytes(sizes.iter().product()))?,
+            backend => Storage::on_device(backend, dtype, sizes)?,
+        };
+        storage.attach(&mut target);
+        let source = graph.header(tensor);
+        assert!(graph.is_dense(tensor) && source.nb[3] * source.ne[3] as usize == storage.len());
+        (target.type_, target.ne, target.nb) = (source.type_, source.ne, source.nb);
+        let _busy = lock_all(&self.backends);
+        // SAFETY: both headers have memory of the same layout, and the new one has no other user.
+        unsafe { sys::ggml_backend_tensor_copy(source, &mut target) };
+        Ok(storage)
+    }
+}
+
+/// Locks in one global order, since another scheduler may share some of the backends.
+fn lock_all(backends: &[Backend]) -> Vec<MutexGuard<'_, Option<CpuState>>> {
+    let mut ordered: Vec<&Backend> = backends.iter().collect();
+    ordered.sort_by_key(|backend| backend.raw());
+    ordered.into_iter().map(Backend::lock).collect()
+}
+
+fn cpu_state<'a>(locked: &'a mut [MutexGuard<'_, Option<CpuState>>]) -> &'a mut CpuState {
+    locked.iter_mut().find_map(|state| state.as_mut()).expect("every scheduler has the CPU")
+}
+
+impl fmt::Debug for BackendScheduler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BackendScheduler").field("backends", &self.backends).finish_non_exhaustive()
+    }
+}
