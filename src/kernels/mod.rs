@@ -3,11 +3,31 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod copy;
+mod elementwise;
+mod generate;
+mod index;
+mod integer_matmul;
 mod isa;
+mod math;
+mod reduce;
+mod rope;
+mod rows;
+mod runs;
 mod simd;
+mod sort;
 
 pub(crate) use attention::{AttentionArgs, attention};
+pub(crate) use copy::{concat, copy};
+pub(crate) use elementwise::{Binary, Comparison, Unary, binary, compare, select, unary};
+pub(crate) use generate::{arange, bounds_mask, random};
+pub(crate) use index::{checked_indices, gather, scatter, unview};
+pub(crate) use integer_matmul::integer_matmul;
 pub(crate) use isa::{Isa, Level};
+pub(crate) use reduce::{Reduction, cumsum, reduce};
+pub(crate) use rope::{rope, rope_table};
+pub(crate) use rows::{normalize, softmax};
+pub(crate) use sort::argsort;
 
 use crate::DType;
 use crate::backend::Workers;
@@ -35,4 +55,35 @@ impl<'a> View<'a> {
     pub fn elements<T: bytemuck::Pod>(&self) -> &'a [T] {
         bytemuck::cast_slice(self.data)
     }
+
+    /// The elements of a contiguous view.
+    pub fn dense<T: bytemuck::Pod>(&self) -> &'a [T] {
+        debug_assert!(self.layout.is_contiguous());
+        &self.elements()[self.layout.offset..][..self.layout.numel()]
+    }
 }
+
+/// Evaluates `$body` with `$unit` as the integer type of `$size` bytes, for moving any dtype.
+macro_rules! by_size {
+    ($size:expr, |$unit:ident| $body:expr) => {
+        match $size {
+            1 => {
+                type $unit = u8;
+                $body
+            }
+            2 => {
+                type $unit = u16;
+                $body
+            }
+            4 => {
+                type $unit = u32;
+                $body
+            }
+            _ => {
+                type $unit = u64;
+                $body
+            }
+        }
+    };
+}
+use by_size;

@@ -1,0 +1,76 @@
+//! Attention from ggml's own ops.
+
+use super::{Lowering, Shared};
+use crate::DType::{self, F16, F32};
+use crate::Result;
+use crate::backend::{Arithmetic, Function, Handle};
+use crate::graph::Op;
+use crate::graph::program::{Edge, Step};
+use crate::kernels;
+use crate::layout::Layout;
+
+/// With fewer queries, or a width that its vectors do not divide, ggml's flash kernel for the CPU
+/// adds up F16 values in F16.
+const ACCURATE_QUERIES: usize = 64;
+const ACCURATE_WIDTH: usize = 64;
+
+impl Lowering<'_> {
+    pub(super) fn attention(&mut self, step: &Step) -> Result<Option<Handle>> {
+        let Op::Attention { scale, soft_cap, masked, bounded } = step.op else { return Ok(None) };
+        let x = &step.inputs;
+        let (mask, bounds) = (masked.then(|| &x[3]), bounded.then(|| &x[x.len() - 1]));
+        let (keys, [batch, queries, heads, width]) =
+            (x[1].layout.sizes[2], [0, 1, 2, 3].map(|dim| step.sizes[dim]));
+        // A given mask may hold biases that F16, the type of the flash kernel's mask, would round.
+        let suits_flash = self.steps[x[1].step].dtype == F16 && !masked;
+        let accurate_on_cpu = queries >= ACCURATE_QUERIES && width.is_multiple_of(ACCURATE_WIDTH);
+        if self.on_cpu() && !(suits_flash && accurate_on_cpu) {
+            return Ok(None);
+        }
+        let [q, k] = [0, 1].map(|input| self.rows(&x[input]));
+        if suits_flash {
+            let mut v = self.rows(&x[2]);
+            if self.graph.backend().is_remote() && !accurate_on_cpu {
+                v = self.graph.copy(v, F32);
+            }
+            let visible = bounds.map(|bounds| self.bounds_mask(bounds, keys, F16));
+            if let Some(mixed) = self.graph.flash_attention([q, k, v], visible, scale, soft_cap) {
+                return Ok(Some(mixed));
+            }
+        }
+
+        let visible = bounds.map(|bounds| self.bounds_mask(bounds, keys, F32));
+        let mask = match (mask, visible) {
+            (Some(mask), Some(visible)) => {
+                let given = self.dense(&mask.unrepeated(1..2));
+                Some(self.graph.arithmetic(Arithmetic::Add, given, visible))
+            }
+            (mask, _) => mask.map(|mask| self.dense(&mask.unrepeated(0..2))).or(visible),
+        };
+        let mut scores = self.graph.matmul(k, q);
+        if let Some(cap) = soft_cap {
+            scores = self.graph.function(Function::Scale(scale / cap), scores);
+            scores = self.graph.function(Function::Tanh, scores);
+        }
+        // A term too small to matter, but which makes a fully masked row zeros and not NaN.
+        let sinks = self.graph.constant(&vec![f32::MIN; heads])?;
+        let weights = self.graph.masked_softmax(scores, mask, soft_cap.unwrap_or(scale), sinks);
+        let values = self.dense(&x[2].with(x[2].layout.transpose(2, 3)));
+        let mixed = self.graph.matmul(values, weights);
+        let by_query = Layout::dense(&[batch, heads, queries, width]).transpose(1, 2);
+        Ok(Some(self.dense_from(mixed, &by_query)))
+    }
+
+    /// The additive mask `[batch or 1, 1, queries, keys]` for ranges of keys.
+    fn bounds_mask(&mut self, bounds: &Edge, keys: usize, dtype: DType) -> Handle {
+        self.share(Shared::Mask(bounds.clone(), keys, dtype), |this| {
+            let inputs = [this.input(&bounds.unrepeated(0..1))];
+            let sizes = [inputs[0].1.sizes[0], 1, inputs[0].1.sizes[1], keys];
+            let mask = this.kernel(dtype, &sizes, &inputs, move |_, x, out| {
+                kernels::bounds_mask(x[0], keys, dtype, out);
+                Ok(())
+            });
+            this.early_if_given(bounds, mask)
+        })
+    }
+}

@@ -1,0 +1,133 @@
+//! Turns a program into a ggml graph.
+//!
+//! Every op has a Rust kernel (`host`). Many also have a form in ggml's own ops (`native`), which
+//! other devices use, and the CPU where it has no kernels of ours.
+
+mod attention;
+mod host;
+mod native;
+mod operands;
+
+use super::program::{Edge, Step};
+use super::{Op, Rotation};
+use crate::backend::{BackendScheduler, Graph, Handle, Kernels};
+use crate::kernels::{Isa, Level};
+use crate::{DType, Result};
+
+/// How a graph connects to the nodes of a program with the same steps.
+#[derive(Default)]
+pub(super) struct Wiring {
+    /// What to bind to each slot of the graph.
+    pub slots: Vec<Slot>,
+    /// Where the value of each kept step is after a run.
+    pub outputs: Vec<(usize, Output)>,
+}
+
+pub(super) enum Slot {
+    Stored { step: usize },
+    Fresh { bytes: usize },
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Output {
+    Slot(usize),
+    Fetched { tensor: Handle, device: usize },
+}
+
+/// Work that many steps need in the same form, such as every layer of a transformer.
+#[derive(PartialEq)]
+enum Shared {
+    RopeTable(Edge, Rotation),
+    RopeDivisors(Rotation),
+    Indices(Edge, Option<usize>),
+    Mask(Edge, usize, DType),
+    Widened(usize),
+}
+
+struct Lowering<'a> {
+    steps: &'a [Step],
+    graph: Graph,
+    /// The dense tensor of each step so far.
+    values: Vec<Option<Handle>>,
+    shared: Vec<(Shared, Handle)>,
+    isa: Isa,
+    /// Whether the CPU prefers ggml's kernels to ours.
+    plain_ggml: bool,
+}
+
+pub(super) fn lower(steps: &[Step], scheduler: &BackendScheduler) -> Result<(Graph, Wiring)> {
+    let graph = scheduler.new_graph();
+    let kernels = scheduler.backends()[graph.cpu()].kernels();
+    let isa = Isa::new(Level::Avx2).filter(|_| kernels == Kernels::Avx2).unwrap_or_else(Isa::best);
+    let plain_ggml = kernels == Kernels::Ggml || isa == Isa::PORTABLE;
+    let values = vec![None; steps.len()];
+    let mut lowering = Lowering { steps, graph, values, shared: Vec::new(), isa, plain_ggml };
+    let mut wiring = Wiring::default();
+    for (at, step) in steps.iter().enumerate() {
+        lowering.graph.device = step.device;
+        lowering.values[at] = Some(match step.op {
+            Op::Stored => {
+                wiring.slots.push(Slot::Stored { step: at });
+                lowering.graph.input(step.dtype, &step.sizes, step.device)
+            }
+            _ => lowering.compute(step)?,
+        });
+        if let Some(device) = step.kept_on {
+            let output = lowering.keep(at, device, &mut wiring.slots);
+            wiring.outputs.push((at, output));
+        }
+    }
+    Ok((lowering.graph, wiring))
+}
+
+impl Lowering<'_> {
+    fn compute(&mut self, step: &Step) -> Result<Handle> {
+        let is_product =
+            matches!(step.op, Op::MatMul | Op::ExpertMatMul) && step.dtype == DType::F32;
+        if (is_product || self.plain_ggml || !self.on_cpu())
+            && let Some(value) = self.native(step)?
+        {
+            return Ok(value);
+        }
+        self.host(step)
+    }
+
+    /// Results on the CPU are computed straight into their own storage. Others are copied out.
+    fn keep(&mut self, step: usize, device: usize, slots: &mut Vec<Slot>) -> Output {
+        let tensor = self.value(step);
+        if let Some(slot) = self.graph.slot_of(tensor) {
+            Output::Slot(slot)
+        } else if self.graph.device_of(tensor) == self.graph.cpu() && device == self.graph.cpu() {
+            slots.push(Slot::Fresh {
+                bytes: self.steps[step].dtype.bytes(self.steps[step].numel()),
+            });
+            Output::Slot(self.graph.bind_to_slot(tensor))
+        } else {
+            self.graph.keep(tensor);
+            Output::Fetched { tensor, device }
+        }
+    }
+
+    fn on_cpu(&self) -> bool {
+        self.graph.device == self.graph.cpu()
+    }
+
+    /// Looks only at the latest entries: layers repeat closely, and the search stays linear.
+    fn find_shared(&self, key: &Shared) -> Option<Handle> {
+        const RECENT: usize = 16;
+        self.shared
+            .iter()
+            .rev()
+            .take(RECENT)
+            .find(|(other, _)| other == key)
+            .map(|(_, tensor)| *tensor)
+    }
+
+    fn share(&mut self, key: Shared, make: impl FnOnce(&mut Self) -> Handle) -> Handle {
+        self.find_shared(&key).unwrap_or_else(|| {
+            let tensor = make(self);
+            self.shared.push((key, tensor));
+            tensor
+        })
+    }
+}

@@ -1,0 +1,16 @@
+//! The lazy graph: a small op set, its nodes, and their way to a ggml graph.
+
+mod executor;
+mod lower;
+mod node;
+mod op;
+mod program;
+
+pub(crate) use executor::{Executor, Request};
+pub(crate) use node::{Node, Operand};
+pub(crate) use op::{Op, Rotation};
+
+pub(crate) use crate::kernels::{Binary, Comparison, Reduction, Unary, arange};
+
+/// The most inputs of one node.
+pub(crate) const MAX_INPUTS: usize = crate::backend::Graph::MAX_SOURCES;

@@ -1,0 +1,116 @@
+//! The nodes of the lazy graph.
+
+use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use smallvec::SmallVec;
+
+use super::Op;
+use crate::DType;
+use crate::backend::{Storage, lock};
+use crate::layout::{Dims, Layout};
+
+/// A view of a node's value. Views are not nodes, so they cost nothing to evaluate.
+#[derive(Clone)]
+pub(crate) struct Operand {
+    pub node: Arc<Node>,
+    pub layout: Layout,
+}
+
+pub(crate) type Inputs = SmallVec<[Operand; 2]>;
+
+/// A dense value that is stored, or is still to be computed from its inputs.
+pub(crate) struct Node {
+    pub op: Op,
+    pub dtype: DType,
+    pub sizes: Dims,
+    /// Rises with time, so it is above those of the inputs.
+    pub serial: u64,
+    /// The user's line that made the node.
+    pub caller: &'static Location<'static>,
+    state: Mutex<State>,
+}
+
+pub(super) struct State {
+    pub inputs: Inputs,
+    pub value: Option<Storage>,
+}
+
+impl Node {
+    #[track_caller]
+    pub fn pending(op: Op, dtype: DType, sizes: &[usize], inputs: Inputs) -> Operand {
+        Self::operand(op, dtype, sizes, State { inputs, value: None })
+    }
+
+    #[track_caller]
+    pub fn stored(dtype: DType, sizes: &[usize], storage: Storage) -> Operand {
+        Self::operand(
+            Op::Stored,
+            dtype,
+            sizes,
+            State { inputs: Inputs::new(), value: Some(storage) },
+        )
+    }
+
+    #[track_caller]
+    fn operand(op: Op, dtype: DType, sizes: &[usize], state: State) -> Operand {
+        static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
+        let node = Self {
+            op,
+            dtype,
+            sizes: Dims::from_slice(sizes),
+            serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
+            caller: Location::caller(),
+            state: Mutex::new(state),
+        };
+        Operand { node: Arc::new(node), layout: Layout::dense(sizes) }
+    }
+
+    pub fn numel(&self) -> usize {
+        self.sizes.iter().product()
+    }
+
+    /// The value, once it has been computed.
+    pub fn value(&self) -> Option<Storage> {
+        self.state().value.clone()
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.state().value.is_none()
+    }
+
+    /// The inputs, which are gone once the node has its value.
+    pub fn inputs(&self) -> Inputs {
+        self.state().inputs.clone()
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    pub(super) fn resolve(&self, value: Storage) {
+        let mut state = self.state();
+        state.value = Some(value);
+        let inputs = std::mem::take(&mut state.inputs);
+        drop(state);
+        drop(inputs);
+    }
+
+    fn take_inputs(&mut self) -> Inputs {
+        std::mem::take(&mut self.state.get_mut().unwrap_or_else(PoisonError::into_inner).inputs)
+    }
+}
+
+impl Drop for Node {
+    /// Loops, since a long chain would overflow the stack if each node dropped the next.
+    fn drop(&mut self) {
+        let mut orphans: SmallVec<[Arc<Node>; 8]> =
+            self.take_inputs().into_iter().map(|input| input.node).collect();
+        while let Some(node) = orphans.pop() {
+            if let Some(mut node) = Arc::into_inner(node) {
+                orphans.extend(node.take_inputs().into_iter().map(|input| input.node));
+            }
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The private op set, from which the public API is composed.
+
+use std::sync::Arc;
+
+use crate::kernels::{Binary, Comparison, Reduction, Unary};
+use crate::layout::Layout;
+
+/// What a node computes. Its result is always dense.
+///
+/// `tensor/` establishes what each variant asks of its inputs. No input is empty, any layout will
+/// do unless one is named, and the rows of a quantized input are whole blocks. Values that change
+/// from call to call are inputs and not fields, so that the plan survives them.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Op {
+    /// Data that was given, or a result of an earlier evaluation.
+    Stored,
+    /// Takes no memory until it is written.
+    Zeros,
+    /// From I64 `[start, step]`, which for an F32 result hold the bits of f64 values.
+    Arange,
+    /// From an I64 seed.
+    Random {
+        normal: bool,
+    },
+    /// Converts to the node's dtype. One of the two is F32, or neither is a float, or they are
+    /// equal. Quantizing takes a contiguous input.
+    Copy,
+    /// The adjoint of a view: adds each F32 element to zeros, at its place in the layout.
+    Unview(Box<Layout>),
+    Unary(Unary),
+    /// Of two inputs with the node's sizes and dtype: F32, I64, or Bool for the extremes.
+    Binary(Binary),
+    /// Of two inputs with the node's sizes, both F32 or both I64.
+    Compare(Comparison),
+    /// Of a Bool condition and two unquantized inputs, all with the node's sizes.
+    Where,
+    /// A contiguous `[outer, len, inner]` to `[outer, inner]`: F32, I64, or Bool for the extremes.
+    Reduce(Reduction),
+    /// Along the middle of a contiguous F32 or I64 `[outer, len, inner]`.
+    CumSum,
+    /// Along contiguous F32 rows.
+    Softmax {
+        log: bool,
+    },
+    /// Along contiguous F32 rows, without weight or bias.
+    Normalize {
+        centered: bool,
+        eps: f32,
+    },
+    /// The stable order of each contiguous F32 or I64 row, cut to the node's last size.
+    ArgSort {
+        descending: bool,
+    },
+    /// Of a tensor and an I32 or I64 index with the node's sizes.
+    ///
+    /// If the index repeats along the last dimension, and that is contiguous in a tensor of a
+    /// storage type, the node may be F32. A quantized tensor requires this.
+    Gather {
+        dim: usize,
+    },
+    /// Of a base with the node's sizes and dtype, an index, and a source with the index's sizes.
+    ///
+    /// The source may be F32 for a base of 16-bit floats. Only F32 and I64 can be added to.
+    Scatter {
+        dim: usize,
+        add: bool,
+    },
+    /// Of inputs with the node's dtype.
+    Concat {
+        dim: usize,
+    },
+    /// `[batch.., m, k]` times the transposed `[batch.., n, k]`, with at most two batch dimensions.
+    ///
+    /// Both are I64, or the first is F32 and the second of any float or quantized type.
+    MatMul,
+    /// F32 `[tokens, used, k]` times the transposed matrices of `[experts, n, k]` that the indices
+    /// `[tokens, used]` choose.
+    ExpertMatMul,
+    /// Of F32 `[batch, tokens, heads, width]` with contiguous rows, and integer `[batch, tokens]`.
+    Rope(Rotation),
+    /// Gives `[batch, queries, heads, width]`. The inputs have contiguous rows:
+    /// - F32 queries `[batch, heads, queries, _]`;
+    /// - keys and values `[batch, kv_heads, keys, _]`, both F32 or both F16;
+    /// - if `masked`, an additive F32 `[batch, heads, queries, keys]` of any layout;
+    /// - if `bounded`, I32 `[batch, queries, 2]` with the range of keys that each query sees.
+    Attention {
+        scale: f32,
+        soft_cap: Option<f32>,
+        masked: bool,
+        bounded: bool,
+    },
+}
+
+/// Turns pair `i` by `position * frequencies[i]`, and multiplies it by `magnitude`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Rotation {
+    pub frequencies: Arc<[f32]>,
+    pub magnitude: f32,
+    /// Whether a pair is one element from each half, or else two neighbours.
+    pub halves: bool,
+}

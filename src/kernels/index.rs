@@ -1,0 +1,175 @@
+//! Reading and writing elements by index. Every index is checked.
+
+use std::sync::OnceLock;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::runs::{Runs, gather_run, run};
+use super::{Cpu, View, by_size};
+use crate::backend::quant::{dequantize, quantize};
+use crate::layout::Layout;
+use crate::{DType, Error, Result};
+
+/// The data of an I32 or I64 view.
+#[derive(Clone, Copy)]
+pub(super) enum Integers<'a> {
+    I32(&'a [i32]),
+    I64(&'a [i64]),
+}
+
+impl<'a> Integers<'a> {
+    pub fn new(view: View<'a>) -> Self {
+        match view.dtype {
+            DType::I32 => Self::I32(view.elements()),
+            _ => Self::I64(view.elements()),
+        }
+    }
+
+    #[inline]
+    pub fn get(self, at: usize) -> i64 {
+        match self {
+            Self::I32(data) => data[at].into(),
+            Self::I64(data) => data[at],
+        }
+    }
+
+    #[inline]
+    fn below(self, at: usize, size: usize) -> Result<usize> {
+        let index = self.get(at);
+        if (index as u64) < size as u64 {
+            Ok(index as usize)
+        } else {
+            Err(Error::IndexOutOfRange { index, size })
+        }
+    }
+}
+
+/// `layout` with the sizes of `index` and with `dim` left to the indices; then `dim`'s own.
+fn indexed(layout: &Layout, dim: usize, index: &Layout) -> (Layout, usize, usize) {
+    let mut rest = Layout { sizes: index.sizes.clone(), ..layout.clone() };
+    let stride = std::mem::take(&mut rest.strides[dim]);
+    (rest, layout.sizes[dim], stride)
+}
+
+/// PyTorch's `gather`.
+///
+/// `dtype` is that of `x`, or F32 if whole contiguous rows are taken, which are then decoded.
+pub(crate) fn gather(
+    cpu: Cpu<'_>,
+    [x, index]: [View<'_>; 2],
+    dim: usize,
+    dtype: DType,
+    out: &mut [u8],
+) -> Result<()> {
+    let (rest, size, step) = indexed(x.layout, dim, index.layout);
+    let (runs, indices) = (Runs::new([&rest, index.layout]), Integers::new(index));
+    let [stride, index_stride] = runs.strides;
+    let failure = OnceLock::new();
+    let locate = |start: usize, at: usize| match indices.below(at, size) {
+        Ok(index) => start + index * step,
+        Err(error) => {
+            let _ = failure.set(error);
+            start
+        }
+    };
+    if dtype != x.dtype {
+        runs.fill(cpu, cast_slice_mut(out), |_: &mut (), [start, at], out| {
+            let from = locate(start, at);
+            dequantize(x.dtype, &x.data[x.dtype.bytes(from)..x.dtype.bytes(from + out.len())], out);
+        });
+    } else {
+        by_size!(dtype.type_size(), |T| {
+            let data = x.elements::<T>();
+            runs.fill(cpu, cast_slice_mut(out), |_: &mut (), [start, at], out| {
+                if index_stride == 0 {
+                    return gather_run(&data[locate(start, at)..], stride, out);
+                }
+                for (i, out) in out.iter_mut().enumerate() {
+                    *out = data[locate(start + i * stride, at + i * index_stride)];
+                }
+            });
+        });
+    }
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// PyTorch's `scatter` or `scatter_add` into the dense `out`. Of repeated indices the last wins.
+///
+/// `source` has `dtype`, or is F32 for a 16-bit float `dtype`. Only F32 and I64 can be added to.
+pub(crate) fn scatter(
+    [index, source]: [View<'_>; 2],
+    dim: usize,
+    add: bool,
+    (dtype, sizes): (DType, &[usize]),
+    out: &mut [u8],
+) -> Result<()> {
+    let (rest, size, step) = indexed(&Layout::dense(sizes), dim, index.layout);
+    let (runs, indices) = (Runs::new([&rest, index.layout, source.layout]), Integers::new(index));
+    let [stride, index_stride, source_stride] = runs.strides;
+    let mut outcome = Ok(());
+    macro_rules! write {
+        ($from:ty, $to:ty, |$values:ident| $prepare:expr, $combine:expr) => {{
+            let (out, mut spare) = (cast_slice_mut::<_, $to>(out), Vec::<$from>::new());
+            runs.walk(0..index.layout.numel(), |[start, at, from], part| {
+                let $values =
+                    run(&source.elements()[from..], source_stride, part.len(), &mut spare);
+                let values: &[$to] = $prepare;
+                let together = if (stride, index_stride) == (1, 0) { values.len() } else { 1 };
+                for (i, values) in values.chunks(together).enumerate() {
+                    match indices.below(at + i * index_stride, size) {
+                        Ok(index) => {
+                            (out[start + i * stride + index * step..].iter_mut().zip(values))
+                                .for_each(|(out, &value)| *out = $combine(*out, value))
+                        }
+                        Err(error) => outcome = Err(error),
+                    }
+                }
+            });
+        }};
+    }
+    match dtype {
+        DType::F32 if add => write!(f32, f32, |values| values, |old, new| old + new),
+        DType::I64 if add => write!(i64, i64, |values| values, i64::wrapping_add),
+        _ if source.dtype != dtype => {
+            let mut halves = Vec::<u16>::new();
+            write!(
+                f32,
+                u16,
+                |values| {
+                    halves.resize(values.len(), 0);
+                    let _always = quantize(dtype, values, cast_slice_mut(&mut halves));
+                    cast_slice(&halves)
+                },
+                |_, new| new
+            );
+        }
+        _ => by_size!(dtype.type_size(), |T| write!(T, T, |values| values, |_, new| new)),
+    }
+    outcome
+}
+
+/// Writes `index` densely as I32, once every value is known to be below `size`, if one is given.
+pub(crate) fn checked_indices(index: View<'_>, size: Option<usize>, out: &mut [i32]) -> Result<()> {
+    let indices = Integers::new(index);
+    out.iter_mut().enumerate().try_for_each(|(i, out)| {
+        let at = index.layout.locate(i);
+        *out = size
+            .map_or(Ok(indices.get(at) as i32), |size| indices.below(at, size).map(|i| i as i32))?;
+        Ok(())
+    })
+}
+
+/// Adds each element of the F32 `x` to zeros, at the place that `target` gives it.
+pub(crate) fn unview(x: View<'_>, target: &Layout, out: &mut [f32]) {
+    out.fill(0.0);
+    let (runs, mut spare) = (Runs::new([x.layout, target]), Vec::new());
+    runs.walk(0..target.numel(), |[from, to], part| {
+        let values = run::<f32>(&x.elements()[from..], runs.strides[0], part.len(), &mut spare);
+        match runs.strides[1] {
+            1 => out[to..].iter_mut().zip(values).for_each(|(out, value)| *out += value),
+            stride => {
+                values.iter().enumerate().for_each(|(i, value)| out[to + i * stride] += value)
+            }
+        }
+    });
+}

@@ -1,0 +1,118 @@
+//! Elementary functions without branches or calls, so that loops over them vectorize.
+//!
+//! Each is within a few units in the last place, and gives C's results for NaN and infinities.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
+
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
+    let mut sum = highest_first[0];
+    for &coefficient in &highest_first[1..] {
+        sum = sum.mul_add(x, coefficient);
+    }
+    sum
+}
+
+#[inline(always)]
+fn pick(condition: bool, yes: f32, no: f32) -> f32 {
+    if condition { yes } else { no }
+}
+
+#[inline(always)]
+pub(super) fn exp(x: f32) -> f32 {
+    // Adding this leaves a rounded integer in the low bits.
+    const ROUND: f32 = 1.5 * (1 << 23) as f32;
+    const LN_2_REST: f32 = (std::f64::consts::LN_2 - LN_2 as f64) as f32;
+    let vanishes = x < -104.0;
+    let x = pick(vanishes, 0.0, pick(x > 89.0, 89.0, x));
+    let shifted = x.mul_add(LOG2_E, ROUND);
+    let (power, twos) = (shifted.to_bits().wrapping_sub(ROUND.to_bits()) as i32, shifted - ROUND);
+    let rest = twos.mul_add(-LN_2_REST, twos.mul_add(-LN_2, x));
+    let series = [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    // Two factors, since the power alone may be past the range of the exponent.
+    let two_to = |power: i32| f32::from_bits((power.wrapping_add(127) as u32) << 23);
+    let half = power >> 1;
+    pick(vanishes, 0.0, polynomial(rest, series) * two_to(half) * two_to(power.wrapping_sub(half)))
+}
+
+#[inline(always)]
+pub(super) fn ln(x: f32) -> f32 {
+    let subnormal = x < f32::MIN_POSITIVE;
+    let bits = pick(subnormal, x * (1 << 23) as f32, x).to_bits();
+    // x is 2^power times a mantissa between the roots of a half and of two.
+    let power = bits.wrapping_sub(FRAC_1_SQRT_2.to_bits()) as i32 >> 23;
+    let mantissa = f32::from_bits(bits.wrapping_sub((power as u32) << 23));
+    let s = (mantissa - 1.0) / (mantissa + 1.0);
+    let series = s * polynomial(s * s, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]);
+    let ordinary = (power as f32 - pick(subnormal, 23.0, 0.0)).mul_add(LN_2, series);
+    let special = pick(x == 0.0, f32::NEG_INFINITY, pick(x < 0.0, f32::NAN, x));
+    pick((x > 0.0) & (x < f32::INFINITY), ordinary, special)
+}
+
+#[inline(always)]
+pub(super) fn tanh(x: f32) -> f32 {
+    let near_zero =
+        x * polynomial(x * x, [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]);
+    let elsewhere = (1.0 - 2.0 / (exp(2.0 * x.abs()) + 1.0)).copysign(x);
+    pick(x.abs() < 0.3, near_zero, elsewhere)
+}
+
+/// `1 - erf(|x|)` within 2e-7, by formula 7.1.26 of Abramowitz and Stegun.
+#[inline(always)]
+fn tail(x: f32) -> f32 {
+    let t = 1.0 / x.abs().mul_add(0.327_591_1, 1.0);
+    t * polynomial(t, [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6])
+        * exp(-x * x)
+}
+
+#[inline(always)]
+pub(super) fn erf(x: f32) -> f32 {
+    let series = [-1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0];
+    let near_zero = FRAC_2_SQRT_PI * x * polynomial(x * x, series);
+    pick(x.abs() < 0.5, near_zero, (1.0 - tail(x)).copysign(x))
+}
+
+#[inline(always)]
+pub(super) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub(super) fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub(super) fn gelu(x: f32) -> f32 {
+    let below = 0.5 * tail(x * FRAC_1_SQRT_2);
+    x * pick(x < 0.0, below, 1.0 - below)
+}
+
+#[inline(always)]
+pub(super) fn gelu_tanh(x: f32) -> f32 {
+    // (1 + tanh(u)) / 2 is sigmoid(2u).
+    x / (1.0 + exp(-2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * x * (x * x).mul_add(0.044_715, 1.0)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn functions_follow_their_f64_definitions_over_the_whole_range() {
+        type Pair = (fn(f32) -> f32, fn(f64) -> f64);
+        let pairs: [Pair; 4] =
+            [(exp, f64::exp), (ln, f64::ln), (tanh, f64::tanh), (erf, libm::erf)];
+        let special = [0.0, -0.0, 1.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 88.7, -103.0];
+        for x in (0..=u32::MAX).step_by(40_009).map(f32::from_bits).chain(special) {
+            for (which, (ours, exact)) in pairs.iter().enumerate() {
+                let (got, want) = (ours(x), exact(x.into()) as f32);
+                let close = (got - want).abs() <= 1e-6 * want.abs() + 1e-44;
+                assert!(
+                    got == want || close || got.is_nan() && want.is_nan(),
+                    "{which}({x}): {got}, not {want}"
+                );
+            }
+        }
+    }
+}
