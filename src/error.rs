@@ -67,6 +67,10 @@ pub enum Error {
         reason: String,
     },
 
+    /// The keys or shapes of a state dict do not fit the module, which was left unchanged.
+    #[error("the weights do not fit the model: {0}")]
+    StateDict(crate::LoadReport),
+
     /// A model's configuration is incomplete or contradicts itself.
     #[error("invalid model configuration: {0}")]
     Config(String),

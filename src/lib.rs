@@ -1,13 +1,27 @@
 //! PyTorch-style tensors and modules on ggml.
 
+// Lets `derive(Module)` name this crate from inside it too.
+extern crate self as ggml_torch;
+
 mod backend;
 pub mod checkpoint;
 mod dtype;
 mod error;
+mod graph;
 mod kernels;
 mod layout;
+mod load_report;
 pub mod model;
+pub mod nn;
+mod tensor;
 pub mod text;
 
+pub use backend::{Backend, BackendScheduler, CancelToken, CpuOptions, Kernels};
 pub use dtype::DType;
 pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use load_report::LoadReport;
+pub use tensor::{
+    AttentionOptions, Axes, Context, Element, Int, KeepDim, Pairing, RopeConfig, Scalar, Shape,
+    Steps, Tensor, TensorOrScalar, Yarn, keepdim,
+};

@@ -1,0 +1,57 @@
+//! Modules, state dicts, layers and the KV cache.
+//!
+//! ```
+//! use ggml_torch::nn::{Forward, Linear, Module, RMSNorm};
+//! use ggml_torch::{Context, Tensor};
+//!
+//! #[derive(Module)]
+//! struct Block {
+//!     norm: RMSNorm,
+//!     proj: Linear,
+//! }
+//!
+//! impl Forward for Block {
+//!     fn forward(&self, x: &Tensor) -> Tensor {
+//!         x + self.proj.forward(&self.norm.forward(x)).silu()
+//!     }
+//! }
+//!
+//! let ctx = Context::cpu()?;
+//! let block = Block { norm: RMSNorm::new(&ctx, 8), proj: Linear::new(&ctx, 8, 8) };
+//! assert!(block.state_dict().keys().eq(["norm.weight", "proj.weight", "proj.bias"]));
+//! assert_eq!(block.forward(&ctx.randn((3, 8))).sizes(), [3, 8]);
+//! # Ok::<(), ggml_torch::Error>(())
+//! ```
+
+mod activation;
+mod attention;
+mod containers;
+#[doc(hidden)]
+pub mod derived;
+mod embedding;
+mod experts;
+mod feed_forward;
+mod kv_cache;
+mod layer_cache;
+mod linear;
+mod load;
+mod module;
+mod norm;
+mod rotary;
+mod state_dict;
+mod tree;
+
+pub use activation::Activation;
+pub use attention::MultiheadAttention;
+pub use containers::{ModuleDict, Sequential};
+pub use embedding::Embedding;
+pub use experts::MixtureOfExperts;
+pub use feed_forward::FeedForward;
+pub use ggml_torch_macros::Module;
+pub use kv_cache::KvCache;
+pub use layer_cache::LayerCache;
+pub use linear::Linear;
+pub use module::{Forward, Module};
+pub use norm::{LayerNorm, RMSNorm};
+pub use rotary::RotaryEmbedding;
+pub use state_dict::StateDict;

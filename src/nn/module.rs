@@ -1,0 +1,132 @@
+//! The traits of modules, and walking their fields.
+
+use std::any::Any;
+use std::collections::HashSet;
+
+use super::StateDict;
+use super::derived::{Field, Member, MemberMut, MemberRef, Named};
+use crate::{Result, Tensor};
+
+/// Something that holds weights. Implement it with `#[derive(Module)]`.
+///
+/// A field may be a [`Tensor`], which is a parameter; another module; an `Option`, `Box`, `Vec` or
+/// array of those; or a plain setting, such as a number. Two fields that hold clones of one tensor
+/// are tied.
+pub trait Module: Field + Any + Send + Sync {
+    #[doc(hidden)]
+    fn title(&self) -> &'static str;
+
+    #[doc(hidden)]
+    fn members(&self) -> Named<MemberRef<'_>>;
+
+    #[doc(hidden)]
+    fn members_mut(&mut self) -> Named<MemberMut<'_>>;
+
+    /// The parameters, with tied ones once.
+    fn parameters(&self) -> Vec<Tensor> {
+        self.named_parameters().into_iter().map(|(_, tensor)| tensor).collect()
+    }
+
+    /// The parameters with their keys, with tied ones once.
+    fn named_parameters(&self) -> Vec<(String, Tensor)> {
+        distinct(self.member(false), false)
+    }
+
+    /// The tensors that are saved and loaded, but are not parameters.
+    fn buffers(&self) -> Vec<Tensor> {
+        self.named_buffers().into_iter().map(|(_, tensor)| tensor).collect()
+    }
+
+    /// The buffers with their keys.
+    fn named_buffers(&self) -> Vec<(String, Tensor)> {
+        distinct(self.member(false), true)
+    }
+
+    /// Every parameter and buffer by its key. A tied tensor is under each of its keys.
+    fn state_dict(&self) -> StateDict {
+        slots(self.member(false)).into_iter().map(|slot| (slot.key, slot.tensor.clone())).collect()
+    }
+
+    /// Replaces every parameter and buffer with the tensor under its key, in that tensor's dtype.
+    ///
+    /// A tied field whose own key is absent follows the field that it is tied to. Nothing is copied.
+    /// On any missing, unexpected or misshapen key the module is left unchanged, and
+    /// [`Error::StateDict`](crate::Error::StateDict) lists them all.
+    fn load_state_dict(&mut self, state: &StateDict) -> Result<()> {
+        super::load::load(self.member_mut(false), state)
+    }
+
+    /// The submodules as indented text, like PyTorch's `print(model)`.
+    fn tree(&self) -> String {
+        super::tree::describe(self.member(false))
+    }
+}
+
+/// A module that maps one tensor to another. A layer with more inputs has an inherent `forward`.
+pub trait Forward: Module {
+    /// Records the module's ops on `x`.
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Tensor;
+}
+
+/// A field that holds a tensor.
+pub(crate) struct Slot<T> {
+    pub key: String,
+    pub tensor: T,
+    pub is_buffer: bool,
+}
+
+/// A shared or a mutable reference to a module.
+pub(crate) trait Open<'a>: Sized {
+    type Tensor;
+
+    fn open(self) -> Named<Member<'a, Self::Tensor, Self>>;
+}
+
+impl<'a> Open<'a> for &'a dyn Module {
+    type Tensor = &'a Tensor;
+
+    fn open(self) -> Named<MemberRef<'a>> {
+        self.members()
+    }
+}
+
+impl<'a> Open<'a> for &'a mut dyn Module {
+    type Tensor = &'a mut Tensor;
+
+    fn open(self) -> Named<MemberMut<'a>> {
+        self.members_mut()
+    }
+}
+
+/// The tensors in and below `root`, in the order of their fields.
+pub(crate) fn slots<'a, M: Open<'a>>(root: Member<'a, M::Tensor, M>) -> Vec<Slot<M::Tensor>> {
+    let (mut slots, mut stack) = (Vec::new(), vec![(String::new(), root)]);
+    while let Some((key, member)) = stack.pop() {
+        let members = match member {
+            Member::Nothing | Member::Setting(_) => continue,
+            Member::Tensor { tensor, is_buffer } => {
+                slots.push(Slot { key, tensor, is_buffer });
+                continue;
+            }
+            Member::Module(module) => module.open(),
+            Member::List(members) => members,
+        };
+        stack.extend(members.into_iter().rev().map(|(name, member)| (join(&key, &name), member)));
+    }
+    slots
+}
+
+/// The key of `name` inside `path`. Either may be empty.
+pub(crate) fn join(path: &str, name: &str) -> String {
+    let dot = if path.is_empty() || name.is_empty() { "" } else { "." };
+    format!("{path}{dot}{name}")
+}
+
+fn distinct(root: MemberRef<'_>, buffers: bool) -> Vec<(String, Tensor)> {
+    let mut seen = HashSet::new();
+    let wanted = slots(root)
+        .into_iter()
+        .filter(|slot| slot.is_buffer == buffers && seen.insert(slot.tensor.identity()));
+    wanted.map(|slot| (slot.key, slot.tensor.clone())).collect()
+}

@@ -1,0 +1,102 @@
+//! Elementwise arithmetic on two operands, which broadcast and promote as in PyTorch.
+
+use super::args::Value;
+use super::promote::{common_sizes, working_dtype};
+use super::{Scalar, Tensor, TensorOrScalar};
+use crate::DType;
+use crate::graph::{Binary, Op};
+
+impl Tensor {
+    /// `self + other`.
+    #[track_caller]
+    pub fn add(&self, other: impl TensorOrScalar) -> Self {
+        self.binary("add", Binary::Add, other.value())
+    }
+
+    /// `self - other`.
+    #[track_caller]
+    pub fn sub(&self, other: impl TensorOrScalar) -> Self {
+        self.binary("sub", Binary::Sub, other.value())
+    }
+
+    /// `self * other`, element by element.
+    #[track_caller]
+    pub fn mul(&self, other: impl TensorOrScalar) -> Self {
+        self.binary("mul", Binary::Mul, other.value())
+    }
+
+    /// `self / other`. Integers give F32.
+    #[track_caller]
+    pub fn div(&self, other: impl TensorOrScalar) -> Self {
+        self.binary("div", Binary::Div, other.value())
+    }
+
+    /// `self * factor`.
+    #[track_caller]
+    pub fn scale(&self, factor: impl Scalar) -> Self {
+        self.mul(factor)
+    }
+
+    /// Python's `self // other`. An integer division by zero fails the evaluation.
+    #[track_caller]
+    pub fn floor_divide(&self, other: impl TensorOrScalar) -> Self {
+        self.binary("floor_divide", Binary::FloorDiv, other.value())
+    }
+
+    /// Python's `self % other`, which takes the sign of `other`.
+    #[track_caller]
+    pub fn remainder(&self, other: impl TensorOrScalar) -> Self {
+        self.binary("remainder", Binary::Remainder, other.value())
+    }
+
+    /// `self` to the power of `exponent`.
+    #[track_caller]
+    pub fn pow(&self, exponent: impl TensorOrScalar) -> Self {
+        self.binary("pow", Binary::Pow, exponent.value())
+    }
+
+    /// The larger of each two elements, or NaN if either is.
+    #[track_caller]
+    pub fn maximum(&self, other: impl TensorOrScalar) -> Self {
+        self.binary("maximum", Binary::Maximum, other.value())
+    }
+
+    /// The smaller of each two elements, or NaN if either is.
+    #[track_caller]
+    pub fn minimum(&self, other: impl TensorOrScalar) -> Self {
+        self.binary("minimum", Binary::Minimum, other.value())
+    }
+
+    /// Limits the values to `min` from below, and then to `max` from above.
+    ///
+    /// For one limit alone, use [`maximum`](Self::maximum) or [`minimum`](Self::minimum).
+    #[track_caller]
+    pub fn clamp(&self, min: impl TensorOrScalar, max: impl TensorOrScalar) -> Self {
+        self.binary("clamp", Binary::Maximum, min.value()).binary(
+            "clamp",
+            Binary::Minimum,
+            max.value(),
+        )
+    }
+
+    #[track_caller]
+    pub(super) fn binary(&self, name: &str, op: Binary, other: Value) -> Self {
+        self.combine(name, op, &Value::Tensor(self.clone()), &other)
+    }
+
+    /// `a op b` in the context of `self`.
+    #[track_caller]
+    pub(super) fn combine(&self, name: &str, op: Binary, a: &Value, b: &Value) -> Self {
+        let sizes = common_sizes(name, a.sizes(), b.sizes());
+        let dtype = if op == Binary::Div { DType::F32 } else { a.result_dtype(b) };
+        let (op, working) = match (dtype, op) {
+            (DType::Bool, Binary::Add | Binary::Maximum) => (Binary::Maximum, dtype),
+            (DType::Bool, Binary::Mul | Binary::Minimum) => (Binary::Minimum, dtype),
+            (DType::Bool, _) => panic!("{name}: not defined for two bool operands"),
+            _ => (op, working_dtype(dtype)),
+        };
+        let inputs = [&a.conform(working, &sizes, self), &b.conform(working, &sizes, self)];
+        let result = Self::apply(Op::Binary(op), working, &sizes, &inputs);
+        if working == dtype { result } else { result.to(dtype) }
+    }
+}

@@ -1,0 +1,104 @@
+//! What tensors share: where they are evaluated, and the random generator.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use rand::{RngCore, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+
+use super::Tensor;
+use crate::Result;
+use crate::backend::{Backend, BackendScheduler, CancelToken, lock};
+use crate::graph::{Executor, Request};
+
+/// Makes tensors and evaluates them. Clones share it, and it may be used from any thread.
+///
+/// A context runs one evaluation at a time, on all of its threads.
+///
+/// ```
+/// use ggml_torch::{Backend, BackendScheduler, Context};
+///
+/// let two_threads = Context::new(BackendScheduler::new([Backend::cpu(2)?])?);
+/// assert_eq!(two_threads.arange(5).sum(..).item::<i64>()?, 10);
+/// # Ok::<(), ggml_torch::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Context(Arc<Shared>);
+
+struct Shared {
+    backends: Vec<Backend>,
+    executor: Mutex<Executor>,
+    seeds: Mutex<Pcg64Mcg>,
+}
+
+impl Context {
+    /// A context on the CPU with its default settings.
+    pub fn cpu() -> Result<Self> {
+        BackendScheduler::new([]).map(Self::new)
+    }
+
+    /// A context whose tensors `scheduler` evaluates.
+    pub fn new(scheduler: BackendScheduler) -> Self {
+        Self(Arc::new(Shared {
+            backends: scheduler.backends().to_vec(),
+            executor: Mutex::new(Executor::new(scheduler)),
+            seeds: Mutex::new(Pcg64Mcg::from_os_rng()),
+        }))
+    }
+
+    /// The backends in order of priority, ending with the CPU.
+    pub fn backends(&self) -> &[Backend] {
+        &self.0.backends
+    }
+
+    /// Makes the random tensors that follow repeatable. They are not PyTorch's for the same seed.
+    pub fn manual_seed(&self, seed: u64) {
+        *lock(&self.0.seeds) = Pcg64Mcg::seed_from_u64(seed);
+    }
+
+    /// Computes several tensors in one run, so that they share the work that they have in common.
+    pub fn eval<'a>(&self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+        self.evaluate(&Vec::from_iter(tensors), Request::default())
+    }
+
+    /// Like [`eval`](Self::eval), but stops with [`Error::Cancelled`](crate::Error) once `cancel`
+    /// is. The tensors stay valid, and can be evaluated later.
+    pub fn eval_until<'a>(
+        &self,
+        tensors: impl IntoIterator<Item = &'a Tensor>,
+        cancel: &CancelToken,
+    ) -> Result<()> {
+        self.evaluate(&Vec::from_iter(tensors), Request { cancel: Some(cancel), to_host: false })
+    }
+
+    pub(crate) fn evaluate(&self, tensors: &[&Tensor], request: Request<'_>) -> Result<()> {
+        tensors.iter().try_for_each(|tensor| tensor.check_context(self))?;
+        let pending = tensors.iter().filter(|tensor| tensor.is_pending());
+        let roots: Vec<_> = pending.map(|tensor| &tensor.view.node).collect();
+        if roots.is_empty() { Ok(()) } else { lock(&self.0.executor).evaluate(&roots, request) }
+    }
+
+    pub(super) fn next_seed(&self) -> u64 {
+        lock(&self.0.seeds).next_u64()
+    }
+
+    #[cfg(test)]
+    pub(crate) fn plans_made(&self) -> usize {
+        lock(&self.0.executor).plans_made
+    }
+}
+
+/// Two contexts are equal when one is a clone of the other.
+impl PartialEq for Context {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Context {}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("backends", &self.backends()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,191 @@
+//! [`Tensor`] and [`Context`], with one file for each family of ops.
+
+mod args;
+mod arithmetic;
+mod attention;
+mod compare;
+mod context;
+mod convert;
+mod create;
+mod display;
+mod element;
+mod equality;
+mod index;
+mod join;
+mod linalg;
+mod normalize;
+mod operators;
+mod pointwise;
+mod promote;
+mod reduce;
+mod rope;
+mod sort;
+mod views;
+
+use std::hash::Hash;
+
+pub use args::{Axes, Int, KeepDim, Scalar, Shape, Steps, TensorOrScalar, keepdim};
+pub use attention::AttentionOptions;
+pub use context::Context;
+pub use element::Element;
+pub use rope::{Pairing, RopeConfig, Yarn};
+
+use crate::backend::Storage;
+use crate::graph::{Node, Op, Operand};
+use crate::layout::{Layout, checked_numel};
+use crate::{DType, Error, Result};
+
+/// An immutable n-dimensional array, computed when its value is first read.
+///
+/// Shapes, broadcasting, dtypes and names are PyTorch's. Cloning copies a handle and not the data.
+/// Ops only record work: [`to_vec`](Self::to_vec), [`item`](Self::item), [`eval`](Self::eval) and
+/// printing run it.
+///
+/// # Panics
+/// An op panics at the call if shapes, dimensions or dtypes do not fit it, or if its operands
+/// belong to different contexts. Faults that depend on values, such as an index out of range, are
+/// errors of the call that evaluates.
+///
+/// ```
+/// use ggml_torch::Context;
+///
+/// let ctx = Context::cpu()?;
+/// let x = ctx.tensor(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], (2, 3))?;
+/// let y = (x.matmul(&x.t()) + 1.0).sum(-1);
+/// assert_eq!(y.to_vec::<f32>()?, [48.0, 111.0]);
+/// # Ok::<(), ggml_torch::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Tensor {
+    view: Operand,
+    context: Context,
+}
+
+impl Tensor {
+    /// The size of each dimension, outermost first.
+    pub fn sizes(&self) -> &[usize] {
+        &self.view.layout.sizes
+    }
+
+    /// The size of one dimension, which counts from the end if it is negative.
+    #[track_caller]
+    pub fn size(&self, dim: impl Int) -> usize {
+        self.sizes()[self.existing_axis("size", dim.int())]
+    }
+
+    /// The sizes as an array, for `let [batch, tokens, width] = x.dims();`.
+    #[track_caller]
+    pub fn dims<const N: usize>(&self) -> [usize; N] {
+        match self.sizes().try_into() {
+            Ok(sizes) => sizes,
+            Err(_) => panic!("dims: expected {N} dimensions, but the shape is {:?}", self.sizes()),
+        }
+    }
+
+    /// The number of dimensions.
+    pub fn dim(&self) -> usize {
+        self.sizes().len()
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.view.layout.numel()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.view.node.dtype
+    }
+
+    /// The context that made this tensor, and that evaluates it.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Equal for the same view of the same value, as tied weights are.
+    pub(crate) fn identity(&self) -> impl Eq + Hash + use<> {
+        (self.view.node.serial, self.layout().clone())
+    }
+
+    pub(crate) fn is_pending(&self) -> bool {
+        self.view.node.is_pending()
+    }
+
+    fn layout(&self) -> &Layout {
+        &self.view.layout
+    }
+
+    /// Another view of the same value.
+    fn with_layout(&self, layout: Layout) -> Self {
+        let view = Operand { node: self.view.node.clone(), layout };
+        Self { view, context: self.context.clone() }
+    }
+
+    /// Records `op` on `inputs`, which the caller has made fit it. An empty result needs no op.
+    #[track_caller]
+    fn apply(op: Op, dtype: DType, sizes: &[usize], inputs: &[&Self]) -> Self {
+        let context = &inputs[0].context;
+        for input in inputs {
+            must(input.check_context(context));
+        }
+        if must(numel_within_limit(sizes)) == 0 {
+            return context.stored(dtype, sizes, must(Storage::zeroed(0)));
+        }
+        debug_assert!(
+            inputs.iter().all(|input| input.numel() > 0),
+            "{op:?} was given an empty input"
+        );
+        let operands = inputs.iter().map(|input| input.view.clone()).collect();
+        Self { view: Node::pending(op, dtype, sizes, operands), context: context.clone() }
+    }
+
+    pub(crate) fn check_context(&self, context: &Context) -> Result<()> {
+        if self.context == *context {
+            return Ok(());
+        }
+        let sizes = self.sizes();
+        Err(Error::InvalidArgument(format!(
+            "a tensor of shape {sizes:?} belongs to another context"
+        )))
+    }
+
+    /// The position of `dim`. As in PyTorch, a tensor of rank 0 answers to 0 and -1.
+    fn try_axis(&self, op: &str, dim: i64) -> Result<usize> {
+        wrap(dim, self.dim().max(1)).ok_or_else(|| self.no_such_axis(op, dim))
+    }
+
+    #[track_caller]
+    fn axis(&self, op: &str, dim: i64) -> usize {
+        must(self.try_axis(op, dim))
+    }
+
+    /// The position of `dim`, for ops that refuse a tensor of rank 0.
+    #[track_caller]
+    fn existing_axis(&self, op: &str, dim: i64) -> usize {
+        must(wrap(dim, self.dim()).ok_or_else(|| self.no_such_axis(op, dim)))
+    }
+
+    fn no_such_axis(&self, op: &str, dim: i64) -> Error {
+        Error::Shape(format!("{op}: dimension {dim} is out of range for shape {:?}", self.sizes()))
+    }
+}
+
+/// `index` counted from the end if it is negative, unless it is outside `0..len` then.
+fn wrap(index: i64, len: usize) -> Option<usize> {
+    usize::try_from(if index < 0 { index + len as i64 } else { index }).ok().filter(|&at| at < len)
+}
+
+fn numel_within_limit(sizes: &[usize]) -> Result<usize> {
+    checked_numel(sizes)
+        .ok_or_else(|| Error::Shape(format!("shape {sizes:?} has over 2^44 elements")))
+}
+
+/// Turns a mistake in model code into a panic at the user's line.
+#[track_caller]
+pub(crate) fn must<T>(result: Result<T>) -> T {
+    match result {
+        Ok(value) => value,
+        Err(error) => panic!("{error}"),
+    }
+}

@@ -1,0 +1,94 @@
+//! Softmax and normalization.
+
+use super::{Int, Shape, Tensor};
+use crate::DType;
+use crate::graph::Op;
+
+impl Tensor {
+    /// `e^x` scaled to add up to 1 along `dim`.
+    #[track_caller]
+    pub fn softmax(&self, dim: impl Int) -> Self {
+        self.softmax_along("softmax", dim.int(), false)
+    }
+
+    /// The logarithm of [`softmax`](Self::softmax), computed without underflow.
+    #[track_caller]
+    pub fn log_softmax(&self, dim: impl Int) -> Self {
+        self.softmax_along("log_softmax", dim.int(), true)
+    }
+
+    #[track_caller]
+    fn softmax_along(&self, op: &str, dim: i64, log: bool) -> Self {
+        let axis = self.axis(op, dim);
+        let rows = self.floats_only(op).at_least_1d().transpose(axis, -1).contiguous_rows();
+        Self::apply(Op::Softmax { log }, DType::F32, rows.sizes(), &[&rows])
+            .transpose(axis, -1)
+            .reshaped(self.sizes())
+    }
+
+    /// `F.layer_norm`: zero mean and unit variance over the last dimensions, whose sizes are
+    /// `shape`, then times `weight` and plus `bias`.
+    #[track_caller]
+    pub fn layer_norm(
+        &self,
+        shape: impl Shape,
+        weight: Option<&Self>,
+        bias: Option<&Self>,
+        eps: f32,
+    ) -> Self {
+        self.normalized(
+            "layer_norm",
+            Op::Normalize { centered: true, eps },
+            &shape.ints(),
+            weight,
+            bias,
+        )
+    }
+
+    /// `F.rms_norm`: unit mean square over the last dimensions, whose sizes are `shape`, then
+    /// times `weight`.
+    #[track_caller]
+    pub fn rms_norm(&self, shape: impl Shape, weight: Option<&Self>, eps: f32) -> Self {
+        self.normalized(
+            "rms_norm",
+            Op::Normalize { centered: false, eps },
+            &shape.ints(),
+            weight,
+            None,
+        )
+    }
+
+    #[track_caller]
+    fn normalized(
+        &self,
+        name: &str,
+        op: Op,
+        shape: &[i64],
+        weight: Option<&Self>,
+        bias: Option<&Self>,
+    ) -> Self {
+        let (outer, inner) = self.sizes().split_at(self.dim().saturating_sub(shape.len()));
+        let fits =
+            !shape.is_empty() && inner.iter().map(|&size| size as i64).eq(shape.iter().copied());
+        assert!(fits, "{name}: shape {:?} does not end in {shape:?}", self.sizes());
+        for affine in weight.into_iter().chain(bias) {
+            assert!(
+                affine.sizes() == inner,
+                "{name}: a weight or bias has shape {:?}, not {shape:?}",
+                affine.sizes()
+            );
+        }
+        let rows = self
+            .floats_only(name)
+            .reshaped(&[outer, &[inner.iter().product()]].concat())
+            .contiguous_rows();
+        let mut result = Self::apply(op, DType::F32, rows.sizes(), &[&rows]).reshaped(self.sizes());
+        if let Some(weight) = weight {
+            result *= weight;
+        }
+        if let Some(bias) = bias {
+            result += bias;
+        }
+        result
+    }
+}

@@ -1,0 +1,101 @@
+//! Functions of each element alone.
+
+use super::Tensor;
+use crate::DType;
+use crate::graph::{Op, Unary};
+
+/// Declares functions that give F32 for every dtype.
+macro_rules! float_functions {
+    ($($(#[$doc:meta])* $name:ident $op:ident,)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self) -> Self {
+            self.unary(Unary::$op)
+        }
+    )*};
+}
+
+/// Declares functions that leave integers as they are.
+macro_rules! roundings {
+    ($($(#[$doc:meta])* $name:ident $op:ident,)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self) -> Self {
+            if self.is_integer(stringify!($name)) { self.clone() } else { self.unary(Unary::$op) }
+        }
+    )*};
+}
+
+impl Tensor {
+    float_functions! {
+        /// The square root.
+        sqrt Sqrt,
+        /// `1 / sqrt(x)`.
+        rsqrt Rsqrt,
+        /// `e^x`.
+        exp Exp,
+        /// `e^x - 1`, accurate near 0.
+        expm1 Expm1,
+        /// The natural logarithm.
+        log Log,
+        /// `log(1 + x)`, accurate near 0.
+        log1p Log1p,
+        /// The sine, of radians.
+        sin Sin,
+        /// The cosine, of radians.
+        cos Cos,
+        /// The hyperbolic tangent.
+        tanh Tanh,
+        /// The error function.
+        erf Erf,
+        /// `1 / (1 + e^-x)`.
+        sigmoid Sigmoid,
+        /// `x * sigmoid(x)`, also called swish.
+        silu Silu,
+        /// The exact GELU, which is PyTorch's default and transformers' `gelu`.
+        gelu Gelu,
+        /// GELU with `approximate="tanh"`: transformers' `gelu_new` and `gelu_pytorch_tanh`.
+        gelu_tanh GeluTanh,
+    }
+
+    roundings! {
+        /// Rounds down.
+        floor Floor,
+        /// Rounds up.
+        ceil Ceil,
+        /// Rounds to the nearest integer, and halves to the even one.
+        round Round,
+        /// Rounds towards zero.
+        trunc Trunc,
+    }
+
+    /// `-x`.
+    #[track_caller]
+    pub fn neg(&self) -> Self {
+        if self.is_integer("neg") { 0 - self } else { self.unary(Unary::Neg) }
+    }
+
+    /// The absolute value.
+    #[track_caller]
+    pub fn abs(&self) -> Self {
+        if self.is_integer("abs") { self.maximum(-self) } else { self.unary(Unary::Abs) }
+    }
+
+    /// `max(x, 0)`, keeping NaN.
+    #[track_caller]
+    pub fn relu(&self) -> Self {
+        if self.is_integer("relu") { self.maximum(0) } else { self.unary(Unary::Relu) }
+    }
+
+    #[track_caller]
+    fn unary(&self, op: Unary) -> Self {
+        Self::apply(Op::Unary(op), DType::F32, self.sizes(), &[&self.float()])
+    }
+
+    /// Whether the dtype is an integer and not a float, for ops that refuse Bool.
+    #[track_caller]
+    fn is_integer(&self, op: &str) -> bool {
+        assert!(self.dtype() != DType::Bool, "{op}: not defined for bool tensors");
+        !self.dtype().is_floating_point()
+    }
+}
