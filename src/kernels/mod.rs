@@ -10,6 +10,7 @@ mod index;
 mod integer_matmul;
 mod isa;
 mod math;
+pub(crate) mod matmul;
 mod reduce;
 mod rope;
 mod rows;

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{MAX_LANES, Simd, intrinsics};
+use super::{IntSimd, MAX_LANES, Simd, intrinsics};
 use crate::kernels::{Isa, Level};
 
 #[derive(Clone, Copy)]
@@ -78,5 +78,64 @@ impl Simd for Avx2 {
                 rows[row + 4] = _mm256_permute2f128_ps::<0x31>(top, bottom);
             }
         };
+    }
+}
+
+impl IntSimd for Avx2 {
+    const WIDE_SUMS: bool = false;
+    type I = __m256i;
+
+    intrinsics! {
+        unsafe fn load_columns(from: *const u8, step: usize) -> [__m256i; 4] = {
+            let mut rows = [_mm256_setzero_si256(); 4];
+            for (row, pair) in rows.iter_mut().enumerate() {
+                let low = from.add(row * step);
+                *pair = _mm256_loadu2_m128i(low.add(4 * step).cast(), low.cast());
+            }
+            let [a, b, c, d] = rows;
+            let (ab, cd) = (_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d));
+            let (first, second) = (_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd));
+            let (ab, cd) = (_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d));
+            [first, second, _mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd)]
+        };
+        unsafe fn store_bytes(to: *mut i8, a: __m256i) = {
+            let words = _mm_packs_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            _mm_storel_epi64(to.cast(), _mm_packs_epi16(words, words))
+        };
+    }
+
+    intrinsics! {
+        fn splat_int(value: i32) -> __m256i = _mm256_set1_epi32(value);
+        fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
+        fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
+        fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
+        fn add_int(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        fn mul_int(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn shift_left(a: __m256i, bits: i32) -> __m256i =
+            _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits));
+        fn shift_right(a: __m256i, bits: i32) -> __m256i =
+            _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits));
+        fn shift_right_signed(a: __m256i, bits: i32) -> __m256i =
+            _mm256_sra_epi32(a, _mm_cvtsi32_si128(bits));
+        fn float(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
+        fn round(a: __m256) -> __m256i = _mm256_cvtps_epi32(a);
+        fn float_of_half(a: __m256i) -> __m256 = {
+            let halves = _mm256_shuffle_epi8(a, _mm256_set1_epi64x(0x0d0c_0908_0504_0100));
+            _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64::<0b1000>(halves)))
+        };
+        fn magnitude(values: &[f32; 32]) -> f32 = {
+            // Magnitudes order as their bits do, and NaN comes last.
+            let mut top = _mm256_setzero_si256();
+            for bits in bytemuck::cast::<_, [__m256i; 4]>(*values) {
+                top = _mm256_max_epi32(top, _mm256_and_si256(bits, _mm256_set1_epi32(i32::MAX)));
+            }
+            let top = _mm_max_epi32(_mm256_castsi256_si128(top), _mm256_extracti128_si256::<1>(top));
+            let top = _mm_max_epi32(top, _mm_shuffle_epi32::<0x4e>(top));
+            _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(top, _mm_shuffle_epi32::<0xb1>(top))))
+        };
+        fn dot_add(sums: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i =
+            _mm256_add_epi16(sums, _mm256_maddubs_epi16(unsigned, signed));
+        fn dot_total(sums: __m256i, factor: i16) -> __m256i =
+            _mm256_madd_epi16(sums, _mm256_set1_epi16(factor));
     }
 }

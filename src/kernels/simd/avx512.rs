@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{MAX_LANES, Simd, intrinsics};
+use super::{IntSimd, MAX_LANES, Simd, intrinsics};
 use crate::kernels::{Isa, Level};
 
 #[derive(Clone, Copy)]
@@ -83,5 +83,59 @@ impl Simd for Avx512 {
                 rows[row + 12] = _mm512_shuffle_f32x4::<0xdd>(ab, cd);
             }
         };
+    }
+}
+
+impl IntSimd for Avx512 {
+    const WIDE_SUMS: bool = true;
+    type I = __m512i;
+
+    intrinsics! {
+        unsafe fn load_columns(from: *const u8, step: usize) -> [__m512i; 4] = {
+            let mut rows = [_mm512_setzero_si512(); 4];
+            for (row, four) in rows.iter_mut().enumerate() {
+                let (low, high) = (from.add(row * step), from.add((row + 8) * step));
+                let low = _mm256_loadu2_m128i(low.add(4 * step).cast(), low.cast());
+                let high = _mm256_loadu2_m128i(high.add(4 * step).cast(), high.cast());
+                *four = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high);
+            }
+            let [a, b, c, d] = rows;
+            let (ab, cd) = (_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d));
+            let (first, second) = (_mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd));
+            let (ab, cd) = (_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d));
+            [first, second, _mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd)]
+        };
+        unsafe fn store_bytes(to: *mut i8, a: __m512i) =
+            _mm_storeu_si128(to.cast(), _mm512_cvtsepi32_epi8(a));
+    }
+
+    intrinsics! {
+        fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
+        fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
+        fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
+        fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
+        fn add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        fn mul_int(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
+        fn shift_left(a: __m512i, bits: i32) -> __m512i =
+            _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits));
+        fn shift_right(a: __m512i, bits: i32) -> __m512i =
+            _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits));
+        fn shift_right_signed(a: __m512i, bits: i32) -> __m512i =
+            _mm512_sra_epi32(a, _mm_cvtsi32_si128(bits));
+        fn float(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
+        fn round(a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
+        fn float_of_half(a: __m512i) -> __m512 = _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a));
+        fn magnitude(values: &[f32; 32]) -> f32 = {
+            // Magnitudes order as their bits do, and NaN comes last.
+            let [a, b] = bytemuck::cast::<_, [[i32; 16]; 2]>(*values);
+            let (a, b) = (_mm512_loadu_epi32(a.as_ptr()), _mm512_loadu_epi32(b.as_ptr()));
+            let unsigned = _mm512_set1_epi32(i32::MAX);
+            let top = _mm512_max_epi32(_mm512_and_si512(a, unsigned), _mm512_and_si512(b, unsigned));
+            f32::from_bits(_mm512_reduce_max_epi32(top) as u32)
+        };
+        fn dot_add(sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i =
+            _mm512_dpbusd_epi32(sums, unsigned, signed);
+        fn dot_total(sums: __m512i, factor: i16) -> __m512i =
+            _mm512_mullo_epi32(sums, _mm512_set1_epi32(factor.into()));
     }
 }

@@ -133,6 +133,42 @@ pub(crate) trait Simd: Copy + Send + Sync {
     }
 }
 
+/// Vectors of `LANES` 32-bit integers, or of four bytes each, for quantized weights.
+pub(crate) trait IntSimd: Simd {
+    /// Whether [`dot_add`](Self::dot_add) sums in 32 bits. If not, it sums in two 16-bit halves.
+    const WIDE_SUMS: bool;
+    type I: Copy;
+
+    fn splat_int(self, value: i32) -> Self::I;
+    /// Reads 16 bytes from each of `LANES` rows that are `step` apart. Lane `i` of vector `j` is
+    /// the `j`th four bytes of row `i`.
+    unsafe fn load_columns(self, from: *const u8, step: usize) -> [Self::I; 4];
+    /// Writes each lane as one byte, saturating.
+    unsafe fn store_bytes(self, to: *mut i8, a: Self::I);
+
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
+    fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
+    fn mul_int(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shift_left(self, a: Self::I, bits: i32) -> Self::I;
+    fn shift_right(self, a: Self::I, bits: i32) -> Self::I;
+    fn shift_right_signed(self, a: Self::I, bits: i32) -> Self::I;
+
+    fn float(self, a: Self::I) -> Self::F;
+    /// The F16 in the low half of each lane.
+    fn float_of_half(self, a: Self::I) -> Self::F;
+    /// The nearest integer, or the even one of two.
+    fn round(self, a: Self::F) -> Self::I;
+    /// The largest magnitude among 32 floats, or NaN if there is one.
+    fn magnitude(self, values: &[f32; 32]) -> f32;
+
+    /// Adds the products of each lane's unsigned and signed bytes to `sums`.
+    fn dot_add(self, sums: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
+    /// What [`dot_add`](Self::dot_add) has summed, times `factor`, in 32 bits.
+    fn dot_total(self, sums: Self::I, factor: i16) -> Self::I;
+}
+
 /// A float type that kernels read in place.
 pub(crate) trait Element: bytemuck::Pod + Into<f32> + Sync {
     /// Reads `S::LANES` elements.
@@ -168,9 +204,9 @@ pub(crate) fn prefetch<T>(base: *const T, bytes: usize) {
 /// Implements methods of a vector trait, each as one expression of intrinsics.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
-    ($(fn $name:ident $(<const $n:ident>)? ($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+    ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
         #[inline(always)]
-        fn $name $(<const $n: i32>)? (self, $($arg: $type),*) $(-> $result)? {
+        fn $name(self, $($arg: $type),*) $(-> $result)? {
             // SAFETY: `self` proves that the processor has the instructions.
             unsafe { $body }
         }

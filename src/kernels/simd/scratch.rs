@@ -2,6 +2,10 @@
 
 use std::cell::RefCell;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
 
 use crate::backend::Workers;
 use crate::{Error, Result};
@@ -104,4 +108,30 @@ pub(crate) fn try_for_each(
         }
     });
     failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// Runs `work` on up to `threads` threads, each with its tasks among `0..count`: first a
+/// consecutive share, so that prefetching past one task serves the next, and then whatever is left.
+pub(crate) fn share_out(
+    workers: &Workers,
+    threads: usize,
+    count: usize,
+    work: &(dyn Fn(&mut dyn Iterator<Item = usize>) -> Result<()> + Sync),
+) -> Result<()> {
+    #[repr(align(128))]
+    struct Next(AtomicUsize);
+
+    let shares = threads.min(count);
+    if shares <= 1 {
+        return work(&mut (0..count));
+    }
+    let edge = |share: usize| count * share / shares;
+    let next: SmallVec<[Next; 8]> = (0..shares).map(|share| Next(edge(share).into())).collect();
+    try_for_each(workers, shares, &|mine| {
+        work(&mut (mine..shares).chain(0..mine).flat_map(|share| {
+            let (next, end) = (&next[share].0, edge(share + 1));
+            let claim = move |task| (task < end).then_some(task + 1);
+            std::iter::from_fn(move || next.fetch_update(Relaxed, Relaxed, claim).ok())
+        }))
+    })
 }

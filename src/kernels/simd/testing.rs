@@ -1,8 +1,11 @@
 //! What the kernels' property tests share.
 
+use std::array::from_fn;
+
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64;
 
+use super::{IntSimd, Soft};
 use crate::DType;
 use crate::backend::quant;
 use crate::kernels::View;
@@ -63,6 +66,10 @@ impl Operand {
             let (mean, spread) = (rng.random_range(-0.3..0.3), rng.random_range(0.2..1.0));
             run.fill_with(|| mean + spread * rng.random_range(-1.0..1.0));
         }
+        Self::new(dtype, values, layout)
+    }
+
+    pub fn new(dtype: DType, values: Vec<f32>, layout: Layout) -> Self {
         let mut operand = Self { dtype, layout, values, words: Vec::new() };
         operand.encode();
         operand
@@ -89,5 +96,70 @@ impl Operand {
 
     pub fn get(&self, index: &[usize]) -> f64 {
         self.values[self.position(index)].into()
+    }
+}
+
+/// Implements methods that apply one expression to each lane.
+macro_rules! lanewise {
+    ($($name:ident($($vector:ident),* $(; $scalar:ident: $type:ty)?) = $body:expr;)*) => {$(
+        fn $name(self, $($vector: [i32; 16]),* $(, $scalar: $type)?) -> [i32; 16] {
+            from_fn(|lane| {
+                $(let $vector = $vector[lane];)*
+                $body
+            })
+        }
+    )*};
+}
+
+/// The model of AVX-512 VNNI, with which any processor runs the logic of the 16-lane kernels.
+impl IntSimd for Soft<16> {
+    const WIDE_SUMS: bool = true;
+    type I = [i32; 16];
+
+    fn splat_int(self, value: i32) -> [i32; 16] {
+        [value; 16]
+    }
+
+    unsafe fn load_columns(self, from: *const u8, step: usize) -> [[i32; 16]; 4] {
+        // SAFETY: the caller vouches for 16 bytes of each row.
+        let row = |row: usize| unsafe { from.add(row * step).cast::<[i32; 4]>().read_unaligned() };
+        from_fn(|column| from_fn(|lane| row(lane)[column]))
+    }
+
+    unsafe fn store_bytes(self, to: *mut i8, a: [i32; 16]) {
+        // SAFETY: the caller vouches for 16 bytes.
+        unsafe { to.cast::<[i8; 16]>().write(a.map(|lane| lane.clamp(-128, 127) as i8)) }
+    }
+
+    lanewise! {
+        and(a, b) = a & b;
+        or(a, b) = a | b;
+        xor(a, b) = a ^ b;
+        add_int(a, b) = a.wrapping_add(b);
+        mul_int(a, b) = a.wrapping_mul(b);
+        shift_left(a; bits: i32) = a << bits;
+        shift_right(a; bits: i32) = (a as u32 >> bits) as i32;
+        shift_right_signed(a; bits: i32) = a >> bits;
+        dot_total(sums; factor: i16) = sums * i32::from(factor);
+        dot_add(sums, unsigned, signed) = {
+            let pairs = unsigned.to_le_bytes().into_iter().zip(signed.to_le_bytes());
+            sums + pairs.map(|(u, s)| i32::from(u) * i32::from(s as i8)).sum::<i32>()
+        };
+    }
+
+    fn float(self, a: [i32; 16]) -> [f32; 16] {
+        a.map(|lane| lane as f32)
+    }
+
+    fn float_of_half(self, a: [i32; 16]) -> [f32; 16] {
+        a.map(|lane| half::f16::from_bits(lane as u16).to_f32())
+    }
+
+    fn round(self, a: [f32; 16]) -> [i32; 16] {
+        a.map(|lane| lane.round_ties_even() as i32)
+    }
+
+    fn magnitude(self, values: &[f32; 32]) -> f32 {
+        values.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap()
     }
 }

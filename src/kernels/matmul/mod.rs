@@ -1,0 +1,318 @@
+//! `x @ w.T` for float and quantized weights, with the steps that usually follow it.
+//!
+//! Rows of `x` that meet the same weights form groups. A group is packed once, and each task then
+//! computes one tile of a group's result. Weights are only ever read in place.
+
+mod float;
+mod formats;
+mod groups;
+mod quantized;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+use half::{bf16, f16};
+use smallvec::SmallVec;
+
+use self::groups::{Group, Packing, Rows};
+use self::tile::{Lookahead, Tile};
+use super::simd::tiles::Matrix;
+use super::simd::{Disjoint, Element, IntSimd, Scratch, share_out};
+use super::{Cpu, Isa, Level, View};
+use crate::backend::Workers;
+use crate::{DType, Result};
+
+/// The columns of a task: whole panels of every kernel.
+const TASK_COLUMNS: usize = 96;
+/// The most tokens of a group, whose tile and packed chunk then stay in the second-level cache.
+const GROUP_TOKENS: usize = 288;
+/// Groups are packed until they take this many floats, and are multiplied before the next.
+const ROUND_FLOATS: usize = 1 << 20;
+/// Less work than this, in multiply-adds, is not worth another thread.
+const SMALL_JOB: usize = 1 << 16;
+
+/// A weight, with the `[N]` floats to add to its product.
+#[derive(Clone, Copy)]
+pub(crate) struct Projection<'a> {
+    /// `[batch.., N, K]`, or `[E, N, K]` for experts. Quantized rows are whole blocks.
+    pub w: View<'a>,
+    pub bias: Option<&'a [f32]>,
+}
+
+/// An elementwise function that works in place.
+pub(crate) type Activation<'a> = &'a (dyn Fn(&mut [f32]) + Sync);
+
+/// No dimension is empty. Batch sizes are equal, and broadcast by a stride of 0.
+#[derive(Clone, Copy)]
+pub(crate) struct MatmulArgs<'a> {
+    /// F32 `[batch.., M, K]`, or `[T, U, K]` for experts.
+    pub x: View<'a>,
+    /// All quantized or all float. Their results lie side by side in the rows of the output.
+    pub projections: &'a [Projection<'a>],
+    /// I32 `[T, U]`: the expert for each row of `x`.
+    pub experts: Option<View<'a>>,
+    /// Applied to the first projection's result.
+    pub activation: Option<Activation<'a>>,
+    /// Whether the output is instead the product of the results of two projections.
+    pub gated: bool,
+    /// Of the output's size, and added last.
+    pub residual: Option<&'a [f32]>,
+}
+
+/// Whether [`matmul`] takes weights of `dtype`.
+pub(crate) fn supports(isa: Isa, dtype: DType) -> bool {
+    let is_float = matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
+    isa.level() >= Level::Avx2 && (is_float || quantized::supports(dtype))
+}
+
+/// Writes a dense row of `out` for each row of `x`. Every weight's dtype must be [`supports`]ed.
+pub(crate) fn matmul(cpu: Cpu<'_>, args: &MatmulArgs<'_>, out: &mut [f32]) -> Result<()> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(simd) = super::simd::Avx512::new(cpu.isa) {
+        return multiply(simd, cpu.workers, args, out);
+    } else if let Some(simd) = super::simd::Avx2::new(cpu.isa) {
+        return multiply(simd, cpu.workers, args, out);
+    }
+    unreachable!("no matmul kernel for {:?}", cpu.isa)
+}
+
+/// Which kernel multiplies, and so how `x` is packed.
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Rounded,
+    Dots,
+    Columns,
+    Panels,
+}
+
+/// Some columns of one projection, and where they start in a row of the output.
+#[derive(Clone, Copy)]
+struct Span {
+    projection: usize,
+    first: usize,
+    len: usize,
+    destination: usize,
+}
+
+struct Job<'a, S> {
+    simd: S,
+    args: &'a MatmulArgs<'a>,
+    rows: Rows<'a>,
+    method: Method,
+    packing: Packing,
+    /// The length of a row of the output.
+    width: usize,
+    /// The most columns of a task.
+    span_len: usize,
+    out: Disjoint<'a>,
+}
+
+/// The size and the stride of the dimension `back` places before the last.
+fn dim(view: View<'_>, back: usize) -> (usize, usize) {
+    let dim = view.layout.rank() - 1 - back;
+    let size = view.layout.sizes[dim];
+    (size, if size == 1 { 1 } else { view.layout.strides[dim] })
+}
+
+fn multiply<S: IntSimd>(
+    simd: S,
+    workers: &Workers,
+    args: &MatmulArgs<'_>,
+    out: &mut [f32],
+) -> Result<()> {
+    let rows = Rows::new(args)?;
+    let (depth, usual) = (dim(args.x, 0).0, rows.usual_run());
+    let outputs = if args.gated { &args.projections[..1] } else { args.projections };
+    let width: usize = outputs.iter().map(|projection| dim(projection.w, 1).0).sum();
+    assert_eq!(out.len(), rows.len() * width);
+
+    let all = |test: &dyn Fn(View<'_>) -> bool| args.projections.iter().all(|each| test(each.w));
+    let few = usual <= float::FEW_TOKENS;
+    let whole_columns = |w| matches!(dim(w, 1), (len, 1) if len.is_multiple_of(S::LANES));
+    let method = if all(&|w| w.dtype.is_quantized()) {
+        Method::Rounded
+    } else if (few || width <= 4) && depth >= S::LANES && all(&|w| dim(w, 0).1 == 1) {
+        Method::Dots
+    } else if few && args.projections.iter().all(|p| p.w.dtype == DType::F32 && whole_columns(p.w))
+    {
+        Method::Columns
+    } else {
+        Method::Panels
+    };
+    let packing = match method {
+        Method::Rounded => Packing::rounded(depth),
+        Method::Panels => Packing::floats(depth, float::chunk_len::<S>()),
+        Method::Dots | Method::Columns => Packing::floats(depth, depth),
+    };
+
+    let threads = if out.len().saturating_mul(depth) < SMALL_JOB { 1 } else { workers.threads() };
+    let tasks_of_width = (rows.len() / usual) * width.div_ceil(TASK_COLUMNS);
+    let span_len = match method {
+        Method::Columns => width.div_ceil(threads).next_multiple_of(TASK_COLUMNS).min(1536),
+        _ if usual <= quantized::FEW_TOKENS && tasks_of_width < 16 * threads => 32,
+        _ => TASK_COLUMNS,
+    };
+    // Narrow results are shared out by tokens instead.
+    let cuts = if threads == 1 { 1 } else { (4 * threads).div_ceil(tasks_of_width) };
+    let most_tokens = usual.div_ceil(cuts).clamp(48, GROUP_TOKENS);
+    let most_tokens = if cuts == 1 { GROUP_TOKENS } else { most_tokens };
+
+    let out = Disjoint::new(out);
+    let job = Job { simd, args, rows, method, packing, width, span_len, out };
+    let mut groups = job.rows.groups(most_tokens).peekable();
+    while groups.peek().is_some() {
+        let (mut round, mut floats) = (SmallVec::<[Group; 8]>::new(), 0);
+        let has_room = |round: usize, floats| floats < ROUND_FLOATS || round < threads.min(2);
+        while has_room(round.len(), floats)
+            && let Some(group) = groups.next()
+        {
+            let len = group.len * packing.token_floats();
+            round.push(Group { packed_at: floats, ..group });
+            floats += len;
+        }
+        let mut packed = Scratch::new(floats)?;
+        job.rows.pack(simd, workers, &round, packing, packed.floats())?;
+        job.run(workers, threads, &round, packed.floats())?;
+    }
+    Ok(())
+}
+
+impl<S: IntSimd> Job<'_, S> {
+    fn run(
+        &self,
+        workers: &Workers,
+        threads: usize,
+        groups: &[Group],
+        packed: &[f32],
+    ) -> Result<()> {
+        let spans = self.spans().map(|(_, count)| count).sum::<usize>();
+        let most_tokens = groups.iter().map(|group| group.len).max().unwrap_or(0);
+        share_out(workers, threads, groups.len() * spans, &|tasks| {
+            let len = most_tokens * self.span_len;
+            let lens = [len, if self.args.gated { len } else { 0 }];
+            let mut scratch = Scratch::with_parts(&lens)?;
+            let [first, second] = scratch.parts(lens);
+            for task in tasks {
+                let (group, span) = (&groups[task / spans], self.span(task % spans));
+                let first = &mut first[..group.len * self.span_len];
+                self.compute(group, span, packed, first)?;
+                if let (Some(activation), 0) = (self.args.activation, span.projection) {
+                    activation(first);
+                }
+                if self.args.gated {
+                    self.compute(group, Span { projection: 1, ..span }, packed, second)?;
+                }
+                self.store(group, span, first, second);
+            }
+            Ok(())
+        })
+    }
+
+    /// The columns and the number of spans of each projection that has a place in the output.
+    fn spans(&self) -> impl Iterator<Item = (usize, usize)> {
+        let outputs = self.args.projections.len() - usize::from(self.args.gated);
+        let lens = self.args.projections[..outputs].iter().map(|projection| dim(projection.w, 1).0);
+        lens.map(|len| (len, len.div_ceil(self.span_len)))
+    }
+
+    fn span(&self, mut number: usize) -> Span {
+        let mut start = 0;
+        for (projection, (columns, count)) in self.spans().enumerate() {
+            if number < count {
+                let first = number * self.span_len;
+                let len = self.span_len.min(columns - first);
+                return Span { projection, first, len, destination: start + first };
+            }
+            (number, start) = (number - count, start + columns);
+        }
+        unreachable!("tasks are numbered by their spans")
+    }
+
+    /// Writes the product and the bias to rows of `out` that are `span_len` apart.
+    fn compute(&self, group: &Group, span: Span, packed: &[f32], out: &mut [f32]) -> Result<()> {
+        let Projection { w, bias } = self.args.projections[span.projection];
+        let ((depth, _), (_, row_step)) = (dim(w, 0), dim(w, 1));
+        let start = w.layout.locate_in(w.layout.rank() - 2, group.matrix) + span.first * row_step;
+        let tile = &Tile {
+            packed: &packed[group.packed_at..],
+            chunk_floats: self.packing.chunk_floats,
+            tokens: group.len,
+            columns: span.len,
+            depth,
+            step: self.span_len,
+        };
+        match w.dtype {
+            DType::F32 if self.method == Method::Columns => {
+                float::by_columns(self.simd, matrix(w, start), tile, out);
+            }
+            DType::F32 => self.compute_floats::<f32>(matrix(w, start), tile, out)?,
+            DType::F16 => self.compute_floats::<f16>(matrix(w, start), tile, out)?,
+            DType::BF16 => self.compute_floats::<bf16>(matrix(w, start), tile, out)?,
+            dtype => {
+                assert!(self.method == Method::Rounded, "float and quantized siblings");
+                let (weights, step) = (&w.data[dtype.bytes(start)..], dtype.bytes(row_step));
+                quantized::multiply(self.simd, dtype, weights, step, tile, out)?;
+            }
+        }
+        if let Some(bias) = bias {
+            self.simd.run(
+                #[inline(always)]
+                || {
+                    for row in out.chunks_mut(self.span_len).take(group.len) {
+                        add(&mut row[..span.len], &bias[span.first..]);
+                    }
+                },
+            );
+        }
+        Ok(())
+    }
+
+    fn compute_floats<E: Element>(
+        &self,
+        w: Matrix<'_, E>,
+        tile: &Tile<'_>,
+        out: &mut [f32],
+    ) -> Result<()> {
+        if self.method == Method::Panels {
+            return float::by_panels(self.simd, w, tile, out);
+        }
+        float::by_dots(self.simd, w, tile, out);
+        Ok(())
+    }
+
+    fn store(&self, group: &Group, span: Span, first: &[f32], second: &[f32]) {
+        self.simd.run(
+            #[inline(always)]
+            || {
+                for token in 0..group.len {
+                    let at = self.rows.row(group, token) * self.width + span.destination;
+                    // SAFETY: a row is in one group, and a group's spans do not overlap.
+                    let out = unsafe { self.out.slice(at, span.len) };
+                    let values = &first[token * self.span_len..][..span.len];
+                    if self.args.gated {
+                        let factors = &second[token * self.span_len..];
+                        for ((to, value), factor) in out.iter_mut().zip(values).zip(factors) {
+                            *to = value * factor;
+                        }
+                    } else {
+                        out.copy_from_slice(values);
+                    }
+                    if let Some(residual) = self.args.residual {
+                        add(out, &residual[at..]);
+                    }
+                }
+            },
+        );
+    }
+}
+
+fn matrix<E: Element>(w: View<'_>, start: usize) -> Matrix<'_, E> {
+    Matrix { data: &w.elements()[start..], row_step: dim(w, 1).1, column_step: dim(w, 0).1 }
+}
+
+#[inline(always)]
+fn add(sums: &mut [f32], terms: &[f32]) {
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum += term;
+    }
+}

@@ -1,0 +1,228 @@
+use rand::Rng;
+use rand::seq::IndexedRandom;
+
+use super::*;
+use crate::Error;
+use crate::kernels::simd::Soft;
+use crate::kernels::simd::testing::{Operand, for_each_simd, rng};
+use crate::layout::Layout;
+
+const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+const QUANTIZED: [DType; 6] =
+    [DType::Q8_0, DType::Q4_0, DType::Q5_0, DType::Q4_K, DType::Q5_K, DType::Q6_K];
+
+struct Case {
+    x: Operand,
+    weights: Vec<(Operand, Option<Vec<f32>>)>,
+    experts: Option<(Vec<i32>, Layout)>,
+    activated: bool,
+    gated: bool,
+    residual: Option<Vec<f32>>,
+}
+
+impl Case {
+    fn plain(x: Operand, w: Operand) -> Self {
+        let weights = vec![(w, None)];
+        Self { x, weights, experts: None, activated: false, gated: false, residual: None }
+    }
+
+    /// The first weight is of `dtype`, and its siblings of the `family`.
+    fn random(seed: u64, dtype: DType, family: &[DType]) -> Self {
+        let rng = &mut rng(seed);
+        let count = *[1, 1, 2, 3].choose(rng).unwrap();
+        let dtypes = [dtype, *family.choose(rng).unwrap(), *family.choose(rng).unwrap()];
+        let block = dtypes[..count].iter().map(|dtype| dtype.block_size()).max().unwrap();
+        let mut pick = |sizes: &[usize]| *sizes.choose(rng).unwrap();
+        let depth = block
+            * match block {
+                1 => pick(&[1, 3, 16, 37, 128, 300, 530]),
+                32 => pick(&[1, 3, 8, 18]),
+                _ => pick(&[1, 2]),
+            };
+        let tokens = pick(&[1, 1, 2, 3, 7, 8, 16, 17, 23, 53, 310]);
+        let batch = if tokens > 50 { 1 } else { pick(&[1, 1, 2, 3]) };
+        let mut columns = [(); 3].map(|()| pick(&[1, 3, 8, 16, 29, 48, 64, 101]));
+        let (gated, routed) = (count == 2 && rng.random_bool(0.5), rng.random_bool(0.25));
+        if gated {
+            columns[1] = columns[0];
+        }
+        let rows = rng.random_bool(0.6);
+        let mut x = Operand::random(rng, DType::F32, &[batch, tokens, depth], rows);
+        if block > 1 {
+            make_exact_in_bytes(&mut x);
+        }
+        let weights = (dtypes.into_iter().zip(columns).take(count)).map(|(dtype, columns)| {
+            let sizes = [if routed { 3 } else { batch }, columns, depth];
+            let rows = block > 1 || rng.random_bool(0.4);
+            let w = Operand::random(rng, dtype, &sizes, rows);
+            (w, rng.random_bool(0.3).then(|| (0..columns).map(|_| rng.random()).collect()))
+        });
+        let weights = weights.collect();
+        let ids = (0..batch * tokens).map(|_| rng.random_range(0..3)).collect();
+        let experts = routed.then(|| (ids, Layout::dense(&[batch, tokens])));
+        let len = batch * tokens * columns[..count - usize::from(gated)].iter().sum::<usize>();
+        let residual = rng.random_bool(0.3).then(|| (0..len).map(|_| rng.random()).collect());
+        Self { x, weights, experts, activated: rng.random_bool(0.3), gated, residual }
+    }
+
+    fn run<S: IntSimd>(&self, simd: S, threads: usize, len: usize) -> Result<Vec<f32>> {
+        let projections =
+            self.weights.iter().map(|(w, bias)| Projection { w: w.view(), bias: bias.as_deref() });
+        let absolute = |values: &mut [f32]| values.iter_mut().for_each(|x| *x = x.abs());
+        let args = MatmulArgs {
+            x: self.x.view(),
+            projections: &projections.collect::<Vec<_>>(),
+            experts: self.experts.as_ref().map(|(ids, layout)| View {
+                data: bytemuck::cast_slice(ids),
+                dtype: DType::I32,
+                layout,
+            }),
+            activation: self.activated.then_some(&absolute),
+            gated: self.gated,
+            residual: self.residual.as_deref(),
+        };
+        let mut out = vec![1e30; len];
+        multiply(simd, &Workers::new(threads), &args, &mut out).map(|()| out)
+    }
+
+    /// Each result, with the size of its terms.
+    fn expected(&self) -> Vec<(f64, f64)> {
+        let &[batch, tokens, depth] = &self.x.layout.sizes[..] else { unreachable!() };
+        let mut out = Vec::new();
+        for row in 0..batch * tokens {
+            let x: Vec<f64> =
+                (0..depth).map(|k| self.x.get(&[row / tokens, row % tokens, k])).collect();
+            let matrix = self.experts.as_ref().map_or(row / tokens, |(ids, _)| ids[row] as usize);
+            let project = |number: usize, column: usize| {
+                let (w, bias) = &self.weights[number];
+                let bias = bias.as_ref().map_or(0.0, |bias| bias[column].into());
+                let terms = x.iter().enumerate().map(|(k, x)| x * w.get(&[matrix, column, k]));
+                let (sum, size) =
+                    terms.fold((bias, 1.0), |(sum, size), t| (sum + t, size + t.abs()));
+                (if self.activated && number == 0 { sum.abs() } else { sum }, size)
+            };
+            for number in 0..self.weights.len() - usize::from(self.gated) {
+                for column in 0..self.weights[number].0.layout.sizes[1] {
+                    let (value, size) = project(number, column);
+                    let (factor, other) = if self.gated { project(1, column) } else { (1.0, 0.0) };
+                    let residual = self.residual.as_ref().map_or(0.0, |all| all[out.len()].into());
+                    out.push((
+                        value * factor + residual,
+                        size * factor.abs() + other * value.abs(),
+                    ));
+                }
+            }
+        }
+        out
+    }
+
+    /// Checks that errors are within `tolerance` of the size of the terms.
+    fn check(&self, threads: usize, tolerance: f64, label: &str) {
+        let expected = self.expected();
+        for_each_simd!(|simd| {
+            let out = self.run(simd, threads, expected.len()).unwrap();
+            for (at, (&got, &(want, size))) in out.iter().zip(&expected).enumerate() {
+                let close = (f64::from(got) - want).abs() <= tolerance * (size + 1.0);
+                let agrees = if want.is_finite() { close } else { !got.is_finite() };
+                assert!(
+                    agrees,
+                    "{label}, {}, element {at}: {got}, not {want}",
+                    std::any::type_name_of_val(&simd)
+                );
+            }
+        });
+    }
+}
+
+/// Makes each block of 32 a multiple of integers that reach 127, so that rounding loses nothing
+/// and the quantized kernels can be held to the precision of floats.
+fn make_exact_in_bytes(x: &mut Operand) {
+    if x.layout.strides[2] == 0 {
+        return;
+    }
+    for block in 0..x.layout.numel() / 32 {
+        let places: Vec<usize> = (0..32).map(|at| x.layout.locate(block * 32 + at)).collect();
+        let unit = places.iter().map(|&at| x.values[at].abs()).fold(0.0, f32::max) / 127.0;
+        places.into_iter().for_each(|at| x.values[at] = (x.values[at] / unit).round() * unit);
+    }
+    x.encode();
+}
+
+fn dense(dtype: DType, sizes: [usize; 3], value: impl FnMut(usize) -> f32) -> Operand {
+    let layout = Layout::dense(&sizes);
+    Operand::new(dtype, (0..layout.numel()).map(value).collect(), layout)
+}
+
+#[test]
+fn float_weights_match_f64_arithmetic() {
+    for seed in 0..240 {
+        let case = Case::random(seed, FLOATS[seed as usize % 3], &FLOATS);
+        case.check(1 + seed as usize % 5, 3e-6, &format!("seed {seed}"));
+    }
+}
+
+#[test]
+fn quantized_weights_match_dequantized_f64_arithmetic() {
+    for seed in 0..240 {
+        let case = Case::random(seed, QUANTIZED[seed as usize % 6], &QUANTIZED);
+        case.check(1 + seed as usize % 5, 3e-6, &format!("seed {seed}"));
+    }
+}
+
+#[test]
+fn rounding_activations_costs_little() {
+    let rng = &mut rng(0);
+    for dtype in QUANTIZED {
+        let x = dense(DType::F32, [1, 20, 512], |_| rng.random_range(-3.0..3.0));
+        Case::plain(x, Operand::random(rng, dtype, &[1, 40, 512], true))
+            .check(2, 1.5e-3, "rounded");
+    }
+}
+
+#[test]
+fn the_largest_bytes_do_not_overflow() {
+    for (dtype, tokens) in QUANTIZED.into_iter().flat_map(|dtype| [(dtype, 2), (dtype, 18)]) {
+        let x =
+            dense(DType::F32, [1, tokens, 256], |at| if at / 256 % 2 == 0 { 1.0 } else { -1.0 });
+        // One weight in each 16 takes the lowest code, or the highest, and the others the opposite.
+        let sign =
+            |at: usize| if at.is_multiple_of(16) == (at / 256 % 2 == 0) { -1.0 } else { 1.0 };
+        Case::plain(x, dense(dtype, [1, 16, 256], sign)).check(1, 3e-6, &dtype.to_string());
+    }
+}
+
+#[test]
+fn activations_that_are_not_finite_spoil_their_own_row_only() {
+    for dtype in QUANTIZED.into_iter().chain(FLOATS) {
+        for tokens in [5, 20] {
+            let value = |at| match at {
+                7 => f32::NAN,
+                300 => f32::NEG_INFINITY,
+                512..768 => 0.0,
+                768..1024 => 1e-42,
+                _ => 1.0,
+            };
+            let w = Operand::random(&mut rng(1), dtype, &[1, 16, 256], true);
+            Case::plain(dense(DType::F32, [1, tokens, 256], value), w).check(1, 3e-6, "not finite");
+        }
+    }
+}
+
+#[test]
+fn a_large_input_is_packed_in_rounds() {
+    let rng = &mut rng(2);
+    let x = dense(DType::F32, [1, 70_000, 17], |_| rng.random());
+    Case::plain(x, Operand::random(rng, DType::F32, &[1, 5, 17], true)).check(3, 3e-6, "rounds");
+}
+
+#[test]
+fn an_expert_out_of_range_is_an_error() {
+    for id in [-1, 3] {
+        let (x, w) = (dense(DType::F32, [1, 2, 4], |_| 1.0), dense(DType::F32, [3, 2, 4], |_| 1.0));
+        let experts = Some((vec![0, id], Layout::dense(&[1, 2])));
+        let error = Case { experts, ..Case::plain(x, w) }.run(Soft::<16>, 1, 4).unwrap_err();
+        assert!(
+            matches!(error, Error::IndexOutOfRange { index, size: 3 } if index == i64::from(id))
+        );
+    }
+}
