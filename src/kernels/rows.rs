@@ -50,8 +50,16 @@ pub(crate) fn softmax(cpu: Cpu<'_>, x: View<'_>, log: bool, out: &mut [f32]) {
     );
 }
 
-/// Divides each row by its root mean square, after taking off its mean if `centered`.
-pub(crate) fn normalize(cpu: Cpu<'_>, x: View<'_>, centered: bool, eps: f32, out: &mut [f32]) {
+/// Divides each row by its root mean square, after taking off its mean if `centered`. Then
+/// applies the weight and the bias of `affine`.
+pub(crate) fn normalize(
+    cpu: Cpu<'_>,
+    x: View<'_>,
+    centered: bool,
+    eps: f32,
+    affine: Option<(&[f32], Option<&[f32]>)>,
+    out: &mut [f32],
+) {
     for_each_row(
         cpu,
         x,
@@ -63,6 +71,10 @@ pub(crate) fn normalize(cpu: Cpu<'_>, x: View<'_>, centered: bool, eps: f32, out
             let squares = fold(row, 0.0, |x| (x - mean) * (x - mean), |a, b| a + b);
             let scale = 1.0 / (squares / width + eps).sqrt();
             out.iter_mut().zip(row).for_each(|(out, x)| *out = (x - mean) * scale);
+            if let Some((weight, bias)) = affine {
+                out.iter_mut().zip(weight).for_each(|(out, weight)| *out *= weight);
+                out.iter_mut().zip(bias.unwrap_or_default()).for_each(|(out, bias)| *out += bias);
+            }
         },
     );
 }

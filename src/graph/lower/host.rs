@@ -123,7 +123,7 @@ fn run(
         Op::CumSum => kernels::cumsum(cpu, x[0], out),
         Op::Softmax { log } => kernels::softmax(cpu, x[0], log, cast_slice_mut(out)),
         Op::Normalize { centered, eps } => {
-            kernels::normalize(cpu, x[0], centered, eps, cast_slice_mut(out))
+            kernels::normalize(cpu, x[0], centered, eps, None, cast_slice_mut(out))
         }
         Op::ArgSort { descending } => {
             kernels::argsort(cpu, x[0], descending, last, cast_slice_mut(out))

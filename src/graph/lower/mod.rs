@@ -4,10 +4,13 @@
 //! other devices use, and the CPU where it has no kernels of ours.
 
 mod attention;
+mod fused;
+mod fusion;
 mod host;
 mod native;
 mod operands;
 
+use self::fusion::Role;
 use super::program::{Edge, Step};
 use super::{Op, Rotation};
 use crate::backend::{BackendScheduler, Graph, Handle, Kernels};
@@ -63,14 +66,19 @@ pub(super) fn lower(steps: &[Step], scheduler: &BackendScheduler) -> Result<(Gra
     let values = vec![None; steps.len()];
     let mut lowering = Lowering { steps, graph, values, shared: Vec::new(), isa, plain_ggml };
     let mut wiring = Wiring::default();
-    for (at, step) in steps.iter().enumerate() {
+    for (at, step) in steps.iter().enumerate().filter(|(_, step)| step.op == Op::Stored) {
+        wiring.slots.push(Slot::Stored { step: at });
+        lowering.values[at] = Some(lowering.graph.input(step.dtype, &step.sizes, step.device));
+    }
+    let roles =
+        if plain_ggml { Vec::new() } else { fusion::roles(steps, lowering.graph.cpu(), isa) };
+    for (at, step) in steps.iter().enumerate().filter(|(_, step)| step.op != Op::Stored) {
         lowering.graph.device = step.device;
-        lowering.values[at] = Some(match step.op {
-            Op::Stored => {
-                wiring.slots.push(Slot::Stored { step: at });
-                lowering.graph.input(step.dtype, &step.sizes, step.device)
-            }
-            _ => lowering.compute(step)?,
+        lowering.values[at] = Some(match roles.get(at).unwrap_or(&Role::Alone) {
+            Role::Alone => lowering.compute(step)?,
+            Role::Swallowed => continue,
+            Role::Product(product) => lowering.product(step, product),
+            Role::Norm(norm) => lowering.norm(step, *norm),
         });
         if let Some(device) = step.kept_on {
             let output = lowering.keep(at, device, &mut wiring.slots);
@@ -82,6 +90,7 @@ pub(super) fn lower(steps: &[Step], scheduler: &BackendScheduler) -> Result<(Gra
 
 impl Lowering<'_> {
     fn compute(&mut self, step: &Step) -> Result<Handle> {
+        // Products that our kernels can compute do not come here.
         let is_product =
             matches!(step.op, Op::MatMul | Op::ExpertMatMul) && step.dtype == DType::F32;
         if (is_product || self.plain_ggml || !self.on_cpu())

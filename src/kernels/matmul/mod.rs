@@ -3,6 +3,7 @@
 //! Rows of `x` that meet the same weights form groups. A group is packed once, and each task then
 //! computes one tile of a group's result. Weights are only ever read in place.
 
+mod activation;
 mod float;
 mod formats;
 mod groups;
@@ -14,12 +15,12 @@ mod tile;
 use half::{bf16, f16};
 use smallvec::SmallVec;
 
+pub(crate) use self::activation::{Activation, activation};
 use self::groups::{Group, Packing, Rows};
 use self::tile::{Lookahead, Tile};
 use super::simd::tiles::Matrix;
 use super::simd::{Disjoint, Element, IntSimd, Scratch, share_out};
 use super::{Cpu, Isa, Level, View};
-use crate::backend::Workers;
 use crate::{DType, Result};
 
 /// The columns of a task: whole panels of every kernel.
@@ -39,20 +40,17 @@ pub(crate) struct Projection<'a> {
     pub bias: Option<&'a [f32]>,
 }
 
-/// An elementwise function that works in place.
-pub(crate) type Activation<'a> = &'a (dyn Fn(&mut [f32]) + Sync);
-
 /// No dimension is empty. Batch sizes are equal, and broadcast by a stride of 0.
 #[derive(Clone, Copy)]
 pub(crate) struct MatmulArgs<'a> {
     /// F32 `[batch.., M, K]`, or `[T, U, K]` for experts.
     pub x: View<'a>,
-    /// All quantized or all float. Their results lie side by side in the rows of the output.
+    /// All quantized or all float. Their results follow each other in the output.
     pub projections: &'a [Projection<'a>],
     /// I32 `[T, U]`: the expert for each row of `x`.
     pub experts: Option<View<'a>>,
     /// Applied to the first projection's result.
-    pub activation: Option<Activation<'a>>,
+    pub activation: Option<Activation>,
     /// Whether the output is instead the product of the results of two projections.
     pub gated: bool,
     /// Of the output's size, and added last.
@@ -65,13 +63,13 @@ pub(crate) fn supports(isa: Isa, dtype: DType) -> bool {
     isa.level() >= Level::Avx2 && (is_float || quantized::supports(dtype))
 }
 
-/// Writes a dense row of `out` for each row of `x`. Every weight's dtype must be [`supports`]ed.
+/// Writes a dense row of each result for each row of `x`. Every weight's dtype must be [`supports`]ed.
 pub(crate) fn matmul(cpu: Cpu<'_>, args: &MatmulArgs<'_>, out: &mut [f32]) -> Result<()> {
     #[cfg(target_arch = "x86_64")]
     if let Some(simd) = super::simd::Avx512::new(cpu.isa) {
-        return multiply(simd, cpu.workers, args, out);
+        return multiply(simd, cpu, args, out);
     } else if let Some(simd) = super::simd::Avx2::new(cpu.isa) {
-        return multiply(simd, cpu.workers, args, out);
+        return multiply(simd, cpu, args, out);
     }
     unreachable!("no matmul kernel for {:?}", cpu.isa)
 }
@@ -85,23 +83,24 @@ enum Method {
     Panels,
 }
 
-/// Some columns of one projection, and where they start in a row of the output.
+/// Some columns of one projection.
 #[derive(Clone, Copy)]
 struct Span {
     projection: usize,
     first: usize,
     len: usize,
+    /// Where they start in the output, and how far apart their rows are there.
     destination: usize,
+    width: usize,
 }
 
 struct Job<'a, S> {
     simd: S,
+    cpu: Cpu<'a>,
     args: &'a MatmulArgs<'a>,
     rows: Rows<'a>,
     method: Method,
     packing: Packing,
-    /// The length of a row of the output.
-    width: usize,
     /// The most columns of a task.
     span_len: usize,
     out: Disjoint<'a>,
@@ -116,11 +115,11 @@ fn dim(view: View<'_>, back: usize) -> (usize, usize) {
 
 fn multiply<S: IntSimd>(
     simd: S,
-    workers: &Workers,
+    cpu: Cpu<'_>,
     args: &MatmulArgs<'_>,
     out: &mut [f32],
 ) -> Result<()> {
-    let rows = Rows::new(args)?;
+    let (workers, rows) = (cpu.workers, Rows::new(args)?);
     let (depth, usual) = (dim(args.x, 0).0, rows.usual_run());
     let outputs = if args.gated { &args.projections[..1] } else { args.projections };
     let width: usize = outputs.iter().map(|projection| dim(projection.w, 1).0).sum();
@@ -158,7 +157,7 @@ fn multiply<S: IntSimd>(
     let most_tokens = if cuts == 1 { GROUP_TOKENS } else { most_tokens };
 
     let out = Disjoint::new(out);
-    let job = Job { simd, args, rows, method, packing, width, span_len, out };
+    let job = Job { simd, cpu, args, rows, method, packing, span_len, out };
     let mut groups = job.rows.groups(most_tokens).peekable();
     while groups.peek().is_some() {
         let (mut round, mut floats) = (SmallVec::<[Group; 8]>::new(), 0);
@@ -172,22 +171,16 @@ fn multiply<S: IntSimd>(
         }
         let mut packed = Scratch::new(floats)?;
         job.rows.pack(simd, workers, &round, packing, packed.floats())?;
-        job.run(workers, threads, &round, packed.floats())?;
+        job.run(threads, &round, packed.floats())?;
     }
     Ok(())
 }
 
 impl<S: IntSimd> Job<'_, S> {
-    fn run(
-        &self,
-        workers: &Workers,
-        threads: usize,
-        groups: &[Group],
-        packed: &[f32],
-    ) -> Result<()> {
+    fn run(&self, threads: usize, groups: &[Group], packed: &[f32]) -> Result<()> {
         let spans = self.spans().map(|(_, count)| count).sum::<usize>();
         let most_tokens = groups.iter().map(|group| group.len).max().unwrap_or(0);
-        share_out(workers, threads, groups.len() * spans, &|tasks| {
+        share_out(self.cpu.workers, threads, groups.len() * spans, &|tasks| {
             let len = most_tokens * self.span_len;
             let lens = [len, if self.args.gated { len } else { 0 }];
             let mut scratch = Scratch::with_parts(&lens)?;
@@ -197,7 +190,7 @@ impl<S: IntSimd> Job<'_, S> {
                 let first = &mut first[..group.len * self.span_len];
                 self.compute(group, span, packed, first)?;
                 if let (Some(activation), 0) = (self.args.activation, span.projection) {
-                    activation(first);
+                    activation(self.cpu.isa, first);
                 }
                 if self.args.gated {
                     self.compute(group, Span { projection: 1, ..span }, packed, second)?;
@@ -221,7 +214,13 @@ impl<S: IntSimd> Job<'_, S> {
             if number < count {
                 let first = number * self.span_len;
                 let len = self.span_len.min(columns - first);
-                return Span { projection, first, len, destination: start + first };
+                return Span {
+                    projection,
+                    first,
+                    len,
+                    destination: start * self.rows.len() + first,
+                    width: columns,
+                };
             }
             (number, start) = (number - count, start + columns);
         }
@@ -285,7 +284,7 @@ impl<S: IntSimd> Job<'_, S> {
             #[inline(always)]
             || {
                 for token in 0..group.len {
-                    let at = self.rows.row(group, token) * self.width + span.destination;
+                    let at = self.rows.row(group, token) * span.width + span.destination;
                     // SAFETY: a row is in one group, and a group's spans do not overlap.
                     let out = unsafe { self.out.slice(at, span.len) };
                     let values = &first[token * self.span_len..][..span.len];

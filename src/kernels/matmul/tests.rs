@@ -3,6 +3,7 @@ use rand::seq::IndexedRandom;
 
 use super::*;
 use crate::Error;
+use crate::backend::Workers;
 use crate::kernels::simd::Soft;
 use crate::kernels::simd::testing::{Operand, for_each_simd, rng};
 use crate::layout::Layout;
@@ -68,7 +69,7 @@ impl Case {
     fn run<S: IntSimd>(&self, simd: S, threads: usize, len: usize) -> Result<Vec<f32>> {
         let projections =
             self.weights.iter().map(|(w, bias)| Projection { w: w.view(), bias: bias.as_deref() });
-        let absolute = |values: &mut [f32]| values.iter_mut().for_each(|x| *x = x.abs());
+        let absolute = |_, values: &mut [f32]| values.iter_mut().for_each(|x| *x = x.abs());
         let args = MatmulArgs {
             x: self.x.view(),
             projections: &projections.collect::<Vec<_>>(),
@@ -77,19 +78,21 @@ impl Case {
                 dtype: DType::I32,
                 layout,
             }),
-            activation: self.activated.then_some(&absolute),
+            activation: self.activated.then_some(absolute),
             gated: self.gated,
             residual: self.residual.as_deref(),
         };
         let mut out = vec![1e30; len];
-        multiply(simd, &Workers::new(threads), &args, &mut out).map(|()| out)
+        let cpu = Cpu { isa: Isa::best(), workers: &Workers::new(threads) };
+        multiply(simd, cpu, &args, &mut out).map(|()| out)
     }
 
     /// Each result, with the size of its terms.
     fn expected(&self) -> Vec<(f64, f64)> {
         let &[batch, tokens, depth] = &self.x.layout.sizes[..] else { unreachable!() };
         let mut out = Vec::new();
-        for row in 0..batch * tokens {
+        let results = 0..self.weights.len() - usize::from(self.gated);
+        for (number, row) in results.flat_map(|n| (0..batch * tokens).map(move |row| (n, row))) {
             let x: Vec<f64> =
                 (0..depth).map(|k| self.x.get(&[row / tokens, row % tokens, k])).collect();
             let matrix = self.experts.as_ref().map_or(row / tokens, |(ids, _)| ids[row] as usize);
@@ -101,16 +104,11 @@ impl Case {
                     terms.fold((bias, 1.0), |(sum, size), t| (sum + t, size + t.abs()));
                 (if self.activated && number == 0 { sum.abs() } else { sum }, size)
             };
-            for number in 0..self.weights.len() - usize::from(self.gated) {
-                for column in 0..self.weights[number].0.layout.sizes[1] {
-                    let (value, size) = project(number, column);
-                    let (factor, other) = if self.gated { project(1, column) } else { (1.0, 0.0) };
-                    let residual = self.residual.as_ref().map_or(0.0, |all| all[out.len()].into());
-                    out.push((
-                        value * factor + residual,
-                        size * factor.abs() + other * value.abs(),
-                    ));
-                }
+            for column in 0..self.weights[number].0.layout.sizes[1] {
+                let (value, size) = project(number, column);
+                let (factor, other) = if self.gated { project(1, column) } else { (1.0, 0.0) };
+                let residual = self.residual.as_ref().map_or(0.0, |all| all[out.len()].into());
+                out.push((value * factor + residual, size * factor.abs() + other * value.abs()));
             }
         }
         out
