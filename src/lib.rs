@@ -22,6 +22,6 @@ pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use load_report::LoadReport;
 pub use tensor::{
-    AttentionOptions, Axes, Context, Element, Int, KeepDim, Pairing, RopeConfig, Scalar, Shape,
-    Steps, Tensor, TensorOrScalar, Yarn, keepdim,
+    AttentionOptions, Axes, Context, Element, Int, KeepDim, OpTime, Pairing, Profile, RopeConfig,
+    Scalar, Shape, Steps, Tensor, TensorOrScalar, Yarn, keepdim,
 };

@@ -37,3 +37,6 @@ pub use llama_cpp_sys_2::{
     ggml_cpu_has_avx512_bf16, ggml_cpu_has_avx512_vbmi, ggml_cpu_has_avx512_vnni,
     ggml_cpu_has_bmi2, ggml_cpu_has_f16c, ggml_cpu_has_fma,
 };
+
+/// For timing each node.
+pub use llama_cpp_sys_2::ggml_backend_sched_set_eval_callback;

@@ -51,6 +51,7 @@ pub(crate) struct Graph {
     /// At least the scratch memory that those kernels will allocate.
     pub(super) ggml_cpu_scratch: usize,
     pub(super) slots: usize,
+    pub(super) labels: super::stopwatch::Labels,
     /// Where new ops are placed, if that device can run them.
     pub device: usize,
 }
@@ -109,6 +110,7 @@ impl Graph {
             ggml_cpu_work: 0,
             ggml_cpu_scratch: 0,
             slots: 0,
+            labels: Default::default(),
         }
     }
 

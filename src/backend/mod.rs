@@ -13,6 +13,7 @@ mod ops;
 pub(crate) mod quant;
 mod runtime;
 mod scheduler;
+mod stopwatch;
 mod storage;
 mod workers;
 
@@ -26,6 +27,7 @@ pub use device::Backend;
 pub(crate) use graph::{Graph, Handle};
 pub(crate) use ops::{Arithmetic, Function};
 pub use scheduler::BackendScheduler;
+pub(crate) use stopwatch::Timings;
 pub(crate) use storage::{HostData, Storage};
 pub(crate) use workers::Workers;
 

@@ -10,6 +10,7 @@ use ggml_torch_sys as sys;
 use super::cpu::CpuState;
 use super::custom::{Stop, should_stop};
 use super::runtime::probe_memory;
+use super::stopwatch::Stopwatch;
 use super::storage::header;
 use super::{Backend, CancelToken, Graph, Handle, Storage, Workers, lock};
 use crate::{DType, Error, Result};
@@ -30,6 +31,8 @@ pub struct BackendScheduler {
     loaded: Option<(Graph, *mut sys::ggml_cgraph)>,
     backends: Arc<[Backend]>,
     workers: Arc<Workers>,
+    /// While this is set, the labelled nodes of each run are timed into it.
+    pub(crate) timings: Option<super::Timings>,
 }
 
 struct Raw {
@@ -72,7 +75,7 @@ impl BackendScheduler {
             return Err(Error::InvalidArgument(reason));
         }
         let workers = cpu_state(&mut lock_all(&backends)).workers.clone();
-        Ok(Self { raw: None, loaded: None, backends: backends.into(), workers })
+        Ok(Self { raw: None, loaded: None, backends: backends.into(), workers, timings: None })
     }
 
     /// The backends in order of priority, ending with the CPU.
@@ -169,8 +172,10 @@ impl BackendScheduler {
         graph.run.number.fetch_add(1, Relaxed);
         graph.run.failed.store(false, Relaxed);
         let mut stop = Stop { run: &graph.run, cancel };
+        let mut stopwatch = self.timings.as_mut().map(|to| Stopwatch::new(&graph.labels, to));
         // SAFETY: every header is bound to live memory, and the call returns when all is done.
         let status = unsafe {
+            Stopwatch::attach(stopwatch.as_mut(), raw.scheduler);
             cpu.set_stop_check(should_stop, (&raw mut stop).cast());
             sys::ggml_backend_sched_graph_compute(raw.scheduler, *nodes)
         };

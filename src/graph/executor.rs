@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Node;
 use super::lower::{Output, Slot, Wiring, lower};
 use super::program::{Program, Step, pending_nodes};
-use crate::backend::{BackendScheduler, CancelToken, Storage};
+use crate::backend::{BackendScheduler, CancelToken, Storage, Timings};
 use crate::{Error, Result};
 
 /// Longer graphs run in pieces, since ggml's scheduler reserves about 20 kB for each node.
@@ -15,6 +15,8 @@ pub(crate) struct Executor {
     scheduler: BackendScheduler,
     /// Describes the graph that the scheduler has loaded.
     plan: Option<Plan>,
+    /// The profiles that are being taken.
+    profiles: usize,
     #[cfg(test)]
     pub plans_made: usize,
 }
@@ -36,9 +38,26 @@ impl Executor {
         Self {
             scheduler,
             plan: None,
+            profiles: 0,
             #[cfg(test)]
             plans_made: 0,
         }
+    }
+
+    /// Times every op until the matching [`stop_timing`](Self::stop_timing). Gives the times so far.
+    pub fn start_timing(&mut self) -> Timings {
+        // Only a graph that is lowered from now on has labels.
+        (self.plan, self.profiles) = (None, self.profiles + 1);
+        self.scheduler.timings.get_or_insert_default().clone()
+    }
+
+    pub fn timings(&self) -> Timings {
+        self.scheduler.timings.clone().unwrap_or_default()
+    }
+
+    pub fn stop_timing(&mut self) {
+        self.profiles -= 1;
+        self.scheduler.timings.take_if(|_| self.profiles == 0);
     }
 
     /// Gives `roots` their values, and also each node on the way that is held from outside.

@@ -78,6 +78,10 @@ impl Context {
         if roots.is_empty() { Ok(()) } else { lock(&self.0.executor).evaluate(&roots, request) }
     }
 
+    pub(super) fn executor(&self) -> std::sync::MutexGuard<'_, Executor> {
+        lock(&self.0.executor)
+    }
+
     pub(super) fn next_seed(&self) -> u64 {
         lock(&self.0.seeds).next_u64()
     }

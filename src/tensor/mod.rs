@@ -16,6 +16,7 @@ mod linalg;
 mod normalize;
 mod operators;
 mod pointwise;
+mod profile;
 mod promote;
 mod reduce;
 mod rope;
@@ -28,6 +29,7 @@ pub use args::{Axes, Int, KeepDim, Scalar, Shape, Steps, TensorOrScalar, keepdim
 pub use attention::AttentionOptions;
 pub use context::Context;
 pub use element::Element;
+pub use profile::{OpTime, Profile};
 pub use rope::{Pairing, RopeConfig, Yarn};
 
 use crate::backend::Storage;

@@ -7,6 +7,7 @@ mod attention;
 mod fused;
 mod fusion;
 mod host;
+mod label;
 mod native;
 mod operands;
 
@@ -74,12 +75,16 @@ pub(super) fn lower(steps: &[Step], scheduler: &BackendScheduler) -> Result<(Gra
         if plain_ggml { Vec::new() } else { fusion::roles(steps, lowering.graph.cpu(), isa) };
     for (at, step) in steps.iter().enumerate().filter(|(_, step)| step.op != Op::Stored) {
         lowering.graph.device = step.device;
-        lowering.values[at] = Some(match roles.get(at).unwrap_or(&Role::Alone) {
+        let role = roles.get(at).unwrap_or(&Role::Alone);
+        lowering.values[at] = Some(match role {
             Role::Alone => lowering.compute(step)?,
             Role::Swallowed => continue,
             Role::Product(product) => lowering.product(step, product),
             Role::Norm(norm) => lowering.norm(step, *norm),
         });
+        if scheduler.timings.is_some() {
+            lowering.graph.label(&label::label(steps, step, role));
+        }
         if let Some(device) = step.kept_on {
             let output = lowering.keep(at, device, &mut wiring.slots);
             wiring.outputs.push((at, output));

@@ -29,7 +29,7 @@ impl Scratch {
         let mut buffer = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
         let padded = len.saturating_add(CACHE_LINE / 4);
         if buffer.len() < padded {
-            buffer = Vec::new();
+            drop(buffer);
             buffer = bytemuck::try_zeroed_vec(padded)
                 .map_err(|()| Error::out_of_host_memory(len.saturating_mul(4)))?;
         }

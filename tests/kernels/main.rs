@@ -1,0 +1,13 @@
+//! Our kernels and fusions through the public API, the profile, and the threads' manners.
+
+mod fusion;
+mod profile;
+
+use ggml_torch::{Backend, BackendScheduler, Context, CpuOptions, Kernels};
+
+fn context(kernels: Kernels, threads: usize) -> Context {
+    let backend = Backend::cpu(CpuOptions::new().kernels(kernels).threads(threads)).unwrap();
+    let ctx = Context::new(BackendScheduler::new([backend]).unwrap());
+    ctx.manual_seed(1);
+    ctx
+}
