@@ -17,7 +17,7 @@ const GRAIN: usize = 24;
 /// Consecutive tokens, in the order of [`Rows`].
 #[derive(Clone, Copy)]
 pub(super) struct Group {
-    first: usize,
+    pub first: usize,
     pub len: usize,
     /// The number of the batch, or of the expert, whose weights they meet.
     pub matrix: usize,
