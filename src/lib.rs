@@ -16,12 +16,23 @@ pub mod nn;
 mod tensor;
 pub mod text;
 
-pub use backend::{Backend, BackendScheduler, CancelToken, CpuOptions, Kernels};
+/// The types around [`Backend`], [`BackendBuffer`] and [`BackendScheduler`].
+pub mod device {
+    pub use crate::backend::{
+        BufferUsage, DeviceInfo, DeviceKind, GraphInfo, Numa, Priority, Split,
+    };
+    pub use crate::tensor::Evaluation;
+}
+
+pub use backend::{Backend, BackendBuffer, CancelToken, CpuOptions, Kernels};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use load_report::LoadReport;
 pub use tensor::{
-    AttentionOptions, Axes, Context, Element, Int, KeepDim, OpTime, Pairing, Profile, RopeConfig,
-    Scalar, Shape, Steps, Tensor, TensorOrScalar, Yarn, keepdim,
+    AttentionOptions, Axes, BackendScheduler, Context, Element, Int, KeepDim, OpTime, Pairing,
+    Profile, RopeConfig, Scalar, Shape, Steps, Tensor, TensorOrScalar, Yarn, keepdim,
 };
+
+/// This library's version, with the ggml and the backends that were linked. Meant for people.
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("GGML_TORCH_ENGINE"), ")");

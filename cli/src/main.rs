@@ -12,7 +12,7 @@ use clap::{Parser, Subcommand};
 
 /// Generate text with, inspect and convert GGUF and Hugging Face checkpoints.
 #[derive(Parser)]
-#[command(name = "ggml-torch", version)]
+#[command(name = "ggml-torch", version = ggml_torch::VERSION)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

@@ -8,21 +8,21 @@ use super::{Backend, Bytes};
 use crate::{Error, Result};
 
 /// A cache line, and a multiple of what ggml asks of a host buffer.
-const HOST_ALIGNMENT: usize = 64;
+pub(super) const HOST_ALIGNMENT: usize = 64;
 
 pub(super) struct Buffer {
     pub raw: sys::ggml_backend_buffer_t,
     /// The first usable byte. On a device it is an address that only ggml can use.
     pub base: *mut u8,
     pub memory: Memory,
+    /// Whether a `BackendBuffer` shares it out.
+    pub is_arena: bool,
 }
 
 pub(super) enum Memory {
     Heap(*mut u8, Layout),
-    /// Held only to keep the bytes alive. Never written.
-    Shared {
-        _bytes: Bytes,
-    },
+    /// Never written.
+    Shared(Bytes),
     Device(Backend),
 }
 
@@ -49,7 +49,7 @@ impl Buffer {
 
     pub fn shared(bytes: Bytes) -> Self {
         let (base, size) = (bytes.as_ptr().cast_mut(), bytes.len());
-        Self::wrap(base, size, Memory::Shared { _bytes: bytes })
+        Self::wrap(base, size, Memory::Shared(bytes))
     }
 
     fn wrap(base: *mut u8, size: usize, memory: Memory) -> Self {
@@ -59,10 +59,17 @@ impl Buffer {
         let raw = unsafe {
             sys::ggml_backend_cpu_buffer_from_ptr(base.wrapping_sub(slack).cast(), size + slack)
         };
-        Self { raw, base, memory }
+        Self { raw, base, memory, is_arena: false }
     }
 
-    pub fn device(backend: &Backend, size: usize) -> Result<Self> {
+    /// Memory of `backend`, with unspecified contents.
+    pub fn on(backend: &Backend, size: usize) -> Result<Self> {
+        if backend.is_cpu() {
+            return Self::host(size, false);
+        }
+        if size > isize::MAX as usize {
+            return Err(backend.out_of_memory(format!("{size} bytes")));
+        }
         let _busy = backend.lock();
         // SAFETY: the backend is alive and locked. An empty buffer would have no base.
         unsafe {
@@ -71,7 +78,7 @@ impl Buffer {
                 return Err(backend.out_of_memory(format!("{size} bytes")));
             }
             let base = sys::ggml_backend_buffer_get_base(raw).cast();
-            Ok(Self { raw, base, memory: Memory::Device(backend.clone()) })
+            Ok(Self { raw, base, memory: Memory::Device(backend.clone()), is_arena: false })
         }
     }
 
@@ -87,6 +94,7 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         let _busy = self.backend().map(Backend::lock);
+        self.backend().inspect(|backend| backend.note_freed_memory());
         // SAFETY: every storage holds its buffer, so nothing points into it any more.
         unsafe {
             sys::ggml_backend_buffer_free(self.raw);

@@ -3,15 +3,14 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::{Arc, RwLock};
+use std::thread::ThreadId;
 
 use ggml_torch_sys as sys;
 
 use super::Workers;
 use super::runtime::exported;
+use super::threading::{MAX_THREADS, Threading};
 use crate::{Error, Result};
-
-/// ggml's limit.
-const MAX_THREADS: usize = 512;
 
 /// Whose kernels run on the CPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +48,7 @@ impl Kernels {
 pub struct CpuOptions {
     threads: usize,
     kernels: Option<Kernels>,
+    pub(super) threading: Threading,
 }
 
 impl CpuOptions {
@@ -84,6 +84,7 @@ fn default_threads() -> usize {
 }
 
 type Pool = *mut sys::ggml_threadpool;
+type NewPool = unsafe extern "C" fn(*mut sys::ggml_threadpool_params) -> Pool;
 pub(super) type StopCheck = unsafe extern "C" fn(*mut c_void) -> bool;
 
 /// What the CPU backend has beyond any other.
@@ -91,9 +92,13 @@ pub(super) struct CpuState {
     pub kernels: Kernels,
     pub workers: Arc<Workers>,
     backend: sys::ggml_backend_t,
+    threading: Threading,
+    /// Gives the calling thread the affinity and the priority, if any were chosen.
+    settle: Option<Arc<dyn Fn() + Send + Sync>>,
+    settled: Option<ThreadId>,
     /// ggml's pools, of one thread and of all. The second is made when first needed.
     pools: [Pool; 2],
-    new_pool: unsafe extern "C" fn(*mut sys::ggml_threadpool_params) -> Pool,
+    new_pool: NewPool,
     free_pool: unsafe extern "C" fn(Pool),
     set_pool: unsafe extern "C" fn(sys::ggml_backend_t, Pool),
     set_threads: unsafe extern "C" fn(sys::ggml_backend_t, c_int),
@@ -105,7 +110,7 @@ impl CpuState {
     /// `backend` is a CPU backend that outlives the result.
     pub unsafe fn new(backend: sys::ggml_backend_t, options: &CpuOptions) -> Result<Self> {
         let threads = match options.threads {
-            0 => default_threads(),
+            0 => options.threading.core_count().unwrap_or_else(default_threads),
             threads @ ..=MAX_THREADS => threads,
             threads => {
                 let reason =
@@ -116,13 +121,25 @@ impl CpuState {
         // SAFETY: the field types repeat the declarations in ggml-cpu.h.
         unsafe {
             let cpu = sys::ggml_backend_dev_backend_reg(sys::ggml_backend_get_device(backend));
+            let threading = options.threading.clone();
+            threading.start(cpu)?;
+            let new_pool: NewPool = exported(cpu, c"ggml_threadpool_new")?;
+            let free_pool: unsafe extern "C" fn(Pool) = exported(cpu, c"ggml_threadpool_free")?;
+            // A pool of one thread applies its settings to its maker, on any system.
+            let alone = threading.pool(1);
+            let settle = move || free_pool(new_pool(&mut { alone }));
+            let settle = threading.changes_threads().then(|| Arc::new(settle) as _);
+            let workers = Workers::with_poll(threads, threading.poll()).on_start(settle.clone());
             Ok(Self {
                 kernels: options.kernels.map_or_else(Kernels::from_environment, Ok)?,
-                workers: Arc::new(Workers::new(threads)),
+                workers: Arc::new(workers),
                 backend,
+                threading,
+                settle,
+                settled: None,
                 pools: [null_mut(); 2],
-                new_pool: exported(cpu, c"ggml_threadpool_new")?,
-                free_pool: exported(cpu, c"ggml_threadpool_free")?,
+                new_pool,
+                free_pool,
                 set_pool: exported(cpu, c"ggml_backend_cpu_set_threadpool")?,
                 set_threads: exported(cpu, c"ggml_backend_set_n_threads")?,
                 set_stop_check: exported(cpu, c"ggml_backend_set_abort_callback")?,
@@ -132,22 +149,38 @@ impl CpuState {
 
     /// Chooses who has the cores in the next graph: ggml's threads, or else our workers.
     pub fn use_ggml_threads(&mut self, wanted: bool) -> Result<()> {
+        if let Some(settle) = &self.settle {
+            let caller = Some(std::thread::current().id());
+            if std::mem::replace(&mut self.settled, caller) != caller {
+                settle();
+            }
+        }
+        self.workers.set_paused(false);
+        // Only ggml's threads follow a NUMA strategy.
+        let wanted = wanted || self.threading.numa.is_some();
         let threads = if wanted { self.workers.threads() } else { 1 };
         let pool = &mut self.pools[usize::from(threads > 1)];
         // SAFETY: the count is within ggml's limit, and the pool lives as long as `self`.
         unsafe {
             if pool.is_null() {
                 probe_threads(threads - 1)?;
-                let mut params = sys::ggml_threadpool_params_default(threads as c_int);
-                // A few milliseconds of polling, where the default spins for a fifth of a second.
-                params.poll = 1;
-                *pool = (self.new_pool)(&mut params);
+                *pool = (self.new_pool)(&mut self.threading.pool(threads));
             }
             (self.set_pool)(self.backend, *pool);
             (self.set_threads)(self.backend, threads as c_int);
         }
         self.workers.set_assisted(threads > 1);
         Ok(())
+    }
+
+    pub fn pause(&mut self) {
+        // SAFETY: the backend is alive. It pauses the pool that it lets go of.
+        unsafe { (self.set_pool)(self.backend, null_mut()) };
+        self.workers.set_paused(true);
+    }
+
+    pub fn resume(&mut self) {
+        self.workers.set_paused(false);
     }
 
     /// # Safety

@@ -1,26 +1,46 @@
 //! An opened device.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use ggml_torch_sys as sys;
 
 use super::cpu::{CpuOptions, CpuState};
-use super::runtime::{registry, text};
-use super::{Kernels, lock};
+use super::runtime::{last_message, registry, text};
+use super::{DeviceInfo, DeviceKind, Kernels, lock};
 use crate::{Error, Result};
 
 /// An opened device that graphs run on. Clones share it.
+///
+/// ```
+/// use ggml_torch::{Backend, BackendScheduler, Context};
+///
+/// let best = Backend::best()?;
+/// let ctx = Context::new(BackendScheduler::new([best.clone()])?);
+/// let x = ctx.ones((2, 3)).to_device(&best);
+/// assert_eq!(x.sum(..).item::<f32>()?, 6.0);
+/// # Ok::<(), ggml_torch::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Backend(Arc<Opened>);
 
 struct Opened {
-    /// Held while the backend is in use, since ggml's objects have no locks.
     /// Declared first, so that the thread pools go before the backend does.
-    busy: Mutex<Option<CpuState>>,
+    line: Arc<Line>,
     raw: Raw,
     name: String,
-    is_cpu: bool,
+    kind: DeviceKind,
+    /// The address of the worker that has the device.
+    worker: Option<String>,
+}
+
+/// The way to a device. All devices of a worker share one.
+#[derive(Default)]
+struct Line {
+    /// Held while the backend is in use, since ggml's objects have no locks.
+    busy: Mutex<Option<CpuState>>,
+    frees: AtomicU64,
 }
 
 struct Raw(sys::ggml_backend_t);
@@ -29,6 +49,13 @@ struct Raw(sys::ggml_backend_t);
 unsafe impl Send for Opened {}
 // SAFETY: as above.
 unsafe impl Sync for Opened {}
+// SAFETY: as above.
+unsafe impl Send for Line {}
+// SAFETY: as above.
+unsafe impl Sync for Line {}
+
+/// The open devices other than CPUs. Each is opened once, so that one lock guards it.
+static OPEN: Mutex<Vec<Weak<Opened>>> = Mutex::new(Vec::new());
 
 impl Drop for Raw {
     fn drop(&mut self) {
@@ -44,53 +71,137 @@ impl Backend {
         // SAFETY: the registry is locked.
         let device = unsafe { sys::ggml_backend_dev_by_type(sys::GGML_BACKEND_DEVICE_TYPE_CPU) };
         if device.is_null() {
-            return Err(Error::Backend("ggml's CPU backend was not found".into()));
+            let reason =
+                "ggml's CPU plugin was not found: put the libggml-cpu files beside the program";
+            return Err(Error::Backend(reason.into()));
         }
         // SAFETY: the registry gave the device.
         unsafe { Self::open(device, &options.into()) }
     }
 
     /// # Safety
-    /// `device` comes from ggml's registry.
-    unsafe fn open(device: sys::ggml_backend_dev_t, options: &CpuOptions) -> Result<Self> {
+    /// `device` comes from ggml's registry, which is locked.
+    pub(super) unsafe fn open(device: sys::ggml_backend_dev_t, cpu: &CpuOptions) -> Result<Self> {
+        let others = Self::all_open();
+        if let Some(same) = others.iter().find(|other| other.device() == device) {
+            return Ok(same.clone());
+        }
         // SAFETY: registered devices are never freed, and `Opened` drops the state first.
         unsafe {
-            let name = text(sys::ggml_backend_dev_name(device));
+            let (name, kind) = (text(sys::ggml_backend_dev_name(device)), DeviceKind::of(device));
             let raw = sys::ggml_backend_dev_init(device, std::ptr::null());
             if raw.is_null() {
-                return Err(Error::Backend(format!("the device {name} could not be opened")));
+                return Err(Error::Backend(format!("cannot open {name}: {}", last_message())));
             }
             let raw = Raw(raw);
-            let is_cpu = sys::ggml_backend_dev_type(device) == sys::GGML_BACKEND_DEVICE_TYPE_CPU;
-            let cpu = is_cpu.then(|| CpuState::new(raw.0, options)).transpose()?;
-            Ok(Self(Arc::new(Opened { busy: Mutex::new(cpu), raw, name, is_cpu })))
+            let worker = (kind == DeviceKind::Remote)
+                .then(|| text(sys::ggml_backend_dev_description(device)));
+            let sibling = others.iter().find(|other| worker.is_some() && other.0.worker == worker);
+            let line = sibling.map_or_else(Arc::default, |sibling| sibling.0.line.clone());
+            let opened = Arc::new(Opened { line, raw, name, kind, worker });
+            match kind {
+                DeviceKind::Cpu => {
+                    *lock(&opened.line.busy) = Some(CpuState::new(opened.raw.0, cpu)?)
+                }
+                _ => lock(&OPEN).push(Arc::downgrade(&opened)),
+            }
+            Ok(Self(opened))
         }
     }
 
-    /// The device's name, such as `CPU` or `CUDA0`.
+    pub(super) fn all_open() -> Vec<Self> {
+        let mut open = lock(&OPEN);
+        open.retain(|device| device.strong_count() > 0);
+        open.iter().filter_map(Weak::upgrade).map(Self).collect()
+    }
+
+    /// The device's name, such as `CPU`, `CUDA0` or `RPC1`.
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
+    /// What sort of device it is.
+    pub fn kind(&self) -> DeviceKind {
+        self.0.kind
+    }
+
+    /// The device's description and capabilities, and its free memory at this moment.
+    pub fn info(&self) -> DeviceInfo {
+        let _busy = self.lock();
+        // SAFETY: the backend keeps its device, and any connection to it, alive.
+        unsafe { DeviceInfo::of(self.device()) }
+    }
+
+    /// Waits until the device has done all the work that it was given.
+    pub fn synchronize(&self) {
+        let busy = self.lock();
+        // SAFETY: the backend is alive and locked.
+        unsafe { sys::ggml_backend_synchronize(self.raw()) };
+        drop(busy);
+        if self.is_remote() {
+            // ggml only waits for the work to be sent. A worker answers questions in turn.
+            self.info();
+        }
+    }
+
+    /// Puts the CPU's idle threads to sleep, however long they are set to
+    /// [poll](CpuOptions::poll), until [`resume`](Self::resume) or the next evaluation.
+    pub fn pause(&self) {
+        self.lock().iter_mut().for_each(CpuState::pause);
+    }
+
+    /// Wakes the CPU's threads, so that they are polling when the next evaluation comes.
+    pub fn resume(&self) {
+        self.lock().iter_mut().for_each(CpuState::resume);
+    }
+
     pub(crate) fn is_cpu(&self) -> bool {
-        self.0.is_cpu
+        self.0.kind == DeviceKind::Cpu
     }
 
     /// Whether the device is in another process, and so may be a CPU that runs ggml's kernels.
     pub(crate) fn is_remote(&self) -> bool {
-        self.0.name.starts_with("RPC")
+        self.0.kind == DeviceKind::Remote
     }
 
     pub(crate) fn kernels(&self) -> Kernels {
         self.lock().as_ref().map_or(Kernels::Ggml, |cpu| cpu.kernels)
     }
 
+    pub(super) fn worker(&self) -> Option<&str> {
+        self.0.worker.as_deref()
+    }
+
     pub(super) fn raw(&self) -> sys::ggml_backend_t {
         self.0.raw.0
     }
 
+    pub(super) fn device(&self) -> sys::ggml_backend_dev_t {
+        // SAFETY: the backend is alive.
+        unsafe { sys::ggml_backend_get_device(self.raw()) }
+    }
+
     pub(super) fn lock(&self) -> MutexGuard<'_, Option<CpuState>> {
-        lock(&self.0.busy)
+        lock(&self.0.line.busy)
+    }
+
+    /// Equal for two backends that share a lock.
+    pub(super) fn lock_address(&self) -> usize {
+        Arc::as_ptr(&self.0.line).addr()
+    }
+
+    /// Rises whenever memory of the device, or of another on the same worker, may have been freed.
+    pub(super) fn frees(&self) -> u64 {
+        self.0.line.frees.load(Relaxed)
+    }
+
+    pub(super) fn note_freed_memory(&self) {
+        self.0.line.frees.fetch_add(1, Relaxed);
+    }
+
+    /// In bytes. The RPC protocol has 32 bits for a stride.
+    pub(super) fn largest_tensor(&self) -> usize {
+        if self.is_remote() { u32::MAX as usize } else { usize::MAX }
     }
 
     pub(super) fn out_of_memory(&self, what: String) -> Error {
@@ -101,7 +212,7 @@ impl Backend {
 /// Two backends are equal when they are the same device.
 impl PartialEq for Backend {
     fn eq(&self, other: &Self) -> bool {
-        self.name() == other.name()
+        self.device() == other.device()
     }
 }
 

@@ -2,33 +2,43 @@
 
 #![allow(unsafe_code)]
 
+mod arena;
 mod buffer;
 mod bytes;
 mod cancel;
 mod cpu;
 mod custom;
 mod device;
+mod discovery;
 mod graph;
+mod graph_info;
 mod ops;
+mod plugins;
 pub(crate) mod quant;
+mod remote;
 mod runtime;
 mod scheduler;
 mod stopwatch;
 mod storage;
+mod threading;
 mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use arena::{BackendBuffer, BufferUsage};
 pub(crate) use bytes::Bytes;
 pub use cancel::CancelToken;
 pub use cpu::{CpuOptions, Kernels};
 pub(crate) use custom::Kernel;
 pub use device::Backend;
+pub use discovery::{DeviceInfo, DeviceKind};
 pub(crate) use graph::{Graph, Handle};
+pub use graph_info::{GraphInfo, Split};
 pub(crate) use ops::{Arithmetic, Function};
-pub use scheduler::BackendScheduler;
+pub(crate) use scheduler::Scheduler;
 pub(crate) use stopwatch::Timings;
 pub(crate) use storage::{HostData, Storage};
+pub use threading::{Numa, Priority};
 pub(crate) use workers::Workers;
 
 /// Locks a mutex whose data stays consistent when its holder panics.

@@ -1,5 +1,6 @@
 //! ggml's process-wide state: its log and its registry of backends.
 
+use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
@@ -15,6 +16,8 @@ pub(super) fn registry() -> Result<MutexGuard<'static, ()>> {
         check_processor()?;
         // SAFETY: the callback is installed once, before anything else can log.
         unsafe { sys::ggml_log_set(Some(forward_log), std::ptr::null_mut()) };
+        // SAFETY: nothing can reach the registry until this returns.
+        unsafe { super::plugins::load_at_start()? };
         Ok(Mutex::new(()))
     });
     started.as_ref().map(lock).map_err(|reason| Error::Backend(reason.clone()))
@@ -52,6 +55,15 @@ fn check_processor() -> Result<(), String> {
     Ok(())
 }
 
+thread_local! {
+    static LAST_MESSAGE: RefCell<String> = const { RefCell::new(String::new()) };
+}
+
+/// What ggml last logged on this thread, which is the only place where it says why a call failed.
+pub(super) fn last_message() -> String {
+    LAST_MESSAGE.take()
+}
+
 unsafe extern "C" fn forward_log(level: sys::ggml_log_level, line: *const c_char, _: *mut c_void) {
     let level = match level {
         sys::GGML_LOG_LEVEL_ERROR => log::Level::Error,
@@ -61,6 +73,9 @@ unsafe extern "C" fn forward_log(level: sys::ggml_log_level, line: *const c_char
     };
     // SAFETY: ggml passes a C string.
     let line = unsafe { text(line) };
+    if level <= log::Level::Info {
+        let _ = LAST_MESSAGE.try_with(|last| last.replace(line.trim_end().to_owned()));
+    }
     // A logger that panics must not unwind into C.
     let _ = std::panic::catch_unwind(|| log::log!(target: "ggml", level, "{}", line.trim_end()));
 }

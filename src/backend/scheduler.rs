@@ -1,6 +1,5 @@
 //! Runs graphs on a list of backends.
 
-use std::fmt;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
@@ -12,7 +11,7 @@ use super::custom::{Stop, should_stop};
 use super::runtime::probe_memory;
 use super::stopwatch::Stopwatch;
 use super::storage::header;
-use super::{Backend, CancelToken, Graph, Handle, Storage, Workers, lock};
+use super::{Backend, CancelToken, Graph, GraphInfo, Handle, Storage, Workers, lock};
 use crate::{DType, Error, Result};
 
 /// ggml's limit.
@@ -24,8 +23,8 @@ const BYTES_PER_TENSOR: usize = 22 << 10;
 /// A bound on the scratch memory of one thread of ggml's kernels.
 const SCRATCH_PER_THREAD: usize = 4 << 20;
 
-/// Runs a [`Context`](crate::Context)'s graphs on a list of backends.
-pub struct BackendScheduler {
+/// ggml's scheduler and the one graph that it has loaded.
+pub(crate) struct Scheduler {
     // Declared first, so that it is freed before the graph and the backends that it points to.
     raw: Option<Raw>,
     loaded: Option<(Graph, *mut sys::ggml_cgraph)>,
@@ -33,6 +32,8 @@ pub struct BackendScheduler {
     workers: Arc<Workers>,
     /// While this is set, the labelled nodes of each run are timed into it.
     pub(crate) timings: Option<super::Timings>,
+    /// How often the workers had freed memory when the loaded graph last ran.
+    frees_at_last_run: Option<u64>,
 }
 
 struct Raw {
@@ -41,9 +42,9 @@ struct Raw {
 }
 
 // SAFETY: it owns what its pointers reach, and uses them only through `&mut self`.
-unsafe impl Send for BackendScheduler {}
+unsafe impl Send for Scheduler {}
 // SAFETY: as above.
-unsafe impl Sync for BackendScheduler {}
+unsafe impl Sync for Scheduler {}
 
 impl Drop for Raw {
     fn drop(&mut self) {
@@ -52,7 +53,15 @@ impl Drop for Raw {
     }
 }
 
-impl BackendScheduler {
+impl Drop for Scheduler {
+    fn drop(&mut self) {
+        let _busy = lock_all(&self.backends);
+        self.backends.iter().for_each(Backend::note_freed_memory);
+        self.raw = None;
+    }
+}
+
+impl Scheduler {
     /// A scheduler over `backends`, in order of priority.
     ///
     /// The CPU always goes last, and is added with its default settings if it is missing.
@@ -75,7 +84,14 @@ impl BackendScheduler {
             return Err(Error::InvalidArgument(reason));
         }
         let workers = cpu_state(&mut lock_all(&backends)).workers.clone();
-        Ok(Self { raw: None, loaded: None, backends: backends.into(), workers, timings: None })
+        Ok(Self {
+            raw: None,
+            loaded: None,
+            backends: backends.into(),
+            workers,
+            timings: None,
+            frees_at_last_run: None,
+        })
     }
 
     /// The backends in order of priority, ending with the CPU.
@@ -89,24 +105,11 @@ impl BackendScheduler {
 
     /// Makes `graph` the one to [`run`](Self::run), and gives its intermediates their memory.
     pub(crate) fn load(&mut self, mut graph: Graph, slots: &[Storage]) -> Result<()> {
-        self.loaded = None;
         let backends = self.backends.clone();
         let _busy = lock_all(&backends);
-        let scheduler = self.emptied(graph.entries.len())?;
-        let nodes = graph.finish()?;
-        graph.bind(slots, false);
-        // SAFETY: the scheduler is reset and has room for the graph, whose ops were each placed
-        // on a backend that supports them.
-        let allocated = unsafe {
-            for entry in &graph.entries {
-                if !matches!((*entry.raw).op, sys::GGML_OP_NONE | sys::GGML_OP_VIEW) {
-                    let backend = backends[entry.device].raw();
-                    sys::ggml_backend_sched_set_tensor_backend(scheduler, entry.raw, backend);
-                }
-            }
-            sys::ggml_backend_sched_alloc_graph(scheduler, nodes)
-        };
-        if !allocated {
+        let (scheduler, nodes) = self.assign(&mut graph, slots)?;
+        // SAFETY: `assign` has prepared the scheduler for this graph.
+        if !unsafe { sys::ggml_backend_sched_alloc_graph(scheduler, nodes) } {
             // Its allocator now has a plan without buffers.
             self.raw = None;
             let device = backends.iter().map(Backend::name).collect::<Vec<_>>().join(" or ");
@@ -120,6 +123,37 @@ impl BackendScheduler {
         }
         self.loaded = Some((graph, nodes));
         Ok(())
+    }
+
+    /// The splits of the loaded graph, and the working memory that each backend holds.
+    pub(crate) fn describe(&self) -> Option<GraphInfo> {
+        let (raw, (_, nodes)) = (self.raw.as_ref()?, self.loaded.as_ref()?);
+        // SAFETY: the scheduler has allocated this graph.
+        Some(unsafe { GraphInfo::of(raw.scheduler, *nodes, &self.backends) })
+    }
+
+    /// Drops the loaded graph, and tells ggml's scheduler where each node of `graph` runs.
+    fn assign(
+        &mut self,
+        graph: &mut Graph,
+        slots: &[Storage],
+    ) -> Result<(sys::ggml_backend_sched_t, *mut sys::ggml_cgraph)> {
+        (self.loaded, self.frees_at_last_run) = (None, None);
+        self.backends.iter().for_each(Backend::note_freed_memory);
+        let scheduler = self.emptied(graph.entries.len())?;
+        let nodes = graph.finish()?;
+        graph.bind(slots, false);
+        for entry in &graph.entries {
+            // SAFETY: the scheduler is reset and has room for the graph, whose ops were each
+            // placed on a backend that supports them.
+            unsafe {
+                if !matches!((*entry.raw).op, sys::GGML_OP_NONE | sys::GGML_OP_VIEW) {
+                    let backend = self.backends[entry.device].raw();
+                    sys::ggml_backend_sched_set_tensor_backend(scheduler, entry.raw, backend);
+                }
+            }
+        }
+        Ok((scheduler, nodes))
     }
 
     /// ggml's scheduler, with room for `tensors` and no memory of the graph before.
@@ -160,12 +194,19 @@ impl BackendScheduler {
 
     /// Runs the loaded graph. It writes to the slots of its results, which must have no reader.
     ///
-    /// The storages on devices must be the ones that the graph was loaded with.
-    pub(crate) fn run(&mut self, slots: &[Storage], cancel: Option<&CancelToken>) -> Result<()> {
+    /// The storages on devices must be the ones that the graph was loaded with. It gives `false`,
+    /// having done nothing, if the graph must be loaded anew.
+    pub(crate) fn run(&mut self, slots: &[Storage], cancel: Option<&CancelToken>) -> Result<bool> {
         let (Some(raw), Some((graph, nodes))) = (&self.raw, &mut self.loaded) else {
             unreachable!("no graph is loaded");
         };
         let mut busy = lock_all(&self.backends);
+        // A worker forgets its graph when it frees any memory, and hangs up if asked to repeat it.
+        let remote = self.backends.iter().filter(|backend| backend.is_remote());
+        let frees = remote.map(Backend::frees).sum();
+        if self.frees_at_last_run.replace(frees).is_some_and(|before| before != frees) {
+            return Ok(false);
+        }
         let cpu = cpu_state(&mut busy);
         cpu.use_ggml_threads(graph.ggml_cpu_work >= THREADED_WORK)?;
         graph.bind(slots, true);
@@ -181,7 +222,7 @@ impl BackendScheduler {
         };
         match (lock(&graph.run.error).take(), status) {
             (Some(error), _) => Err(error),
-            (None, sys::GGML_STATUS_SUCCESS) => Ok(()),
+            (None, sys::GGML_STATUS_SUCCESS) => Ok(true),
             (None, sys::GGML_STATUS_ABORTED) => Err(Error::Cancelled),
             (None, status) => {
                 Err(Error::Backend(format!("a device failed with ggml's status {status}")))
@@ -199,10 +240,7 @@ impl BackendScheduler {
     ) -> Result<Storage> {
         let Some((graph, _)) = &self.loaded else { unreachable!("no graph is loaded") };
         let mut target = header(dtype, sizes);
-        let storage = match &self.backends[device] {
-            cpu if cpu.is_cpu() => Storage::uninitialized(dtype.bytes(sizes.iter().product()))?,
-            backend => Storage::on_device(backend, dtype, sizes)?,
-        };
+        let storage = Storage::on(&self.backends[device], dtype, sizes)?;
         storage.attach(&mut target);
         let source = graph.header(tensor);
         assert!(graph.is_dense(tensor) && source.nb[3] * source.ne[3] as usize == storage.len());
@@ -217,16 +255,11 @@ impl BackendScheduler {
 /// Locks in one global order, since another scheduler may share some of the backends.
 fn lock_all(backends: &[Backend]) -> Vec<MutexGuard<'_, Option<CpuState>>> {
     let mut ordered: Vec<&Backend> = backends.iter().collect();
-    ordered.sort_by_key(|backend| backend.raw());
+    ordered.sort_by_key(|backend| backend.lock_address());
+    ordered.dedup_by_key(|backend| backend.lock_address());
     ordered.into_iter().map(Backend::lock).collect()
 }
 
 fn cpu_state<'a>(locked: &'a mut [MutexGuard<'_, Option<CpuState>>]) -> &'a mut CpuState {
     locked.iter_mut().find_map(|state| state.as_mut()).expect("every scheduler has the CPU")
-}
-
-impl fmt::Debug for BackendScheduler {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BackendScheduler").field("backends", &self.backends).finish_non_exhaustive()
-    }
 }

@@ -66,20 +66,99 @@ impl Storage {
         Self(Arc::new(Placed { data: buffer.base, len, buffer: Arc::new(buffer), header: None }))
     }
 
-    /// Device memory with unspecified contents.
-    pub(super) fn on_device(backend: &Backend, dtype: DType, sizes: &[usize]) -> Result<Self> {
-        let mut header = Box::new(header(dtype, sizes));
-        // SAFETY: the header is complete, and the buffer has the size that the device asks for it.
-        unsafe {
-            let kind = sys::ggml_backend_get_default_buffer_type(backend.raw());
-            let size = sys::ggml_backend_buft_get_alloc_size(kind, &*header);
-            let buffer = Arc::new(Buffer::device(backend, size)?);
-            let _busy = backend.lock();
-            let data = buffer.base;
-            sys::ggml_backend_tensor_alloc(buffer.raw, &mut *header, data.cast());
-            let len = sys::ggml_nbytes(&*header);
-            Ok(Self(Arc::new(Placed { buffer, data, len, header: Some(header) })))
+    /// Memory of `backend` with unspecified contents.
+    pub(super) fn on(backend: &Backend, dtype: DType, sizes: &[usize]) -> Result<Self> {
+        let buffer = Buffer::on(backend, Self::footprint(backend, dtype, sizes)?)?;
+        // SAFETY: the buffer is new, and has the size that the value needs.
+        unsafe { Self::inside(Arc::new(buffer), 0, dtype, sizes) }
+    }
+
+    /// Zeros on `backend`.
+    pub fn zeroed_on(backend: &Backend, dtype: DType, sizes: &[usize]) -> Result<Self> {
+        let len = dtype.bytes(sizes.iter().product());
+        if backend.is_cpu() || len == 0 {
+            return Self::zeroed(len);
         }
+        let storage = Self::on(backend, dtype, sizes)?;
+        let _busy = backend.lock();
+        // SAFETY: the buffer holds only this value, which has no user yet.
+        unsafe { sys::ggml_backend_buffer_clear(storage.0.buffer.raw, 0) };
+        Ok(storage)
+    }
+
+    /// A copy of the dense `bytes` on `backend`.
+    pub fn copy_on(backend: &Backend, dtype: DType, sizes: &[usize], bytes: &[u8]) -> Result<Self> {
+        if bytes.is_empty() {
+            return Self::zeroed(0);
+        }
+        Ok(Self::on(backend, dtype, sizes)?.written(bytes))
+    }
+
+    /// The bytes that a value takes in a buffer of `backend`, which may pad it.
+    pub(super) fn footprint(backend: &Backend, dtype: DType, sizes: &[usize]) -> Result<usize> {
+        let len = dtype.bytes(sizes.iter().product());
+        if backend.is_cpu() || len == 0 {
+            return Ok(len);
+        }
+        let (limit, _busy) = (backend.largest_tensor(), backend.lock());
+        if len > limit {
+            let what = format!("a tensor of {len} bytes, where the largest can have {limit}");
+            return Err(backend.out_of_memory(what));
+        }
+        // SAFETY: the backend is alive and locked, and the header is complete.
+        Ok(unsafe {
+            let kind = sys::ggml_backend_get_default_buffer_type(backend.raw());
+            sys::ggml_backend_buft_get_alloc_size(kind, &header(dtype, sizes))
+        })
+    }
+
+    /// # Safety
+    /// The value's [footprint](Self::footprint) from the aligned `offset` on lies in `buffer`, and
+    /// has no other user.
+    pub(super) unsafe fn inside(
+        buffer: Arc<Buffer>,
+        offset: usize,
+        dtype: DType,
+        sizes: &[usize],
+    ) -> Result<Self> {
+        let (data, len) = (buffer.base.wrapping_add(offset), dtype.bytes(sizes.iter().product()));
+        let initialize = |backend: &Backend| {
+            let (mut header, _busy) = (Box::new(header(dtype, sizes)), backend.lock());
+            // SAFETY: the caller's promise.
+            match unsafe { sys::ggml_backend_tensor_alloc(buffer.raw, &mut *header, data.cast()) } {
+                sys::GGML_STATUS_SUCCESS => Ok(header),
+                _ => Err(backend.out_of_memory(format!("{len} bytes"))),
+            }
+        };
+        let header = buffer.backend().map(initialize).transpose()?;
+        Ok(Self(Arc::new(Placed { buffer, data, len, header })))
+    }
+
+    /// Fills a storage that was just made.
+    pub(super) fn written(self, bytes: &[u8]) -> Self {
+        /// ggml copies each message to a worker whole, and hashes the larger ones.
+        const MESSAGE: usize = 8 << 20;
+        assert!(self.is_exclusive() && bytes.len() == self.len());
+        let (Some(backend), Some(header)) = (self.backend(), &self.0.header) else {
+            // SAFETY: the memory has that length and no other user.
+            unsafe { self.0.data.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+            return self;
+        };
+        // Some devices rearrange a tensor as it arrives, and need it in one piece.
+        let piece = if backend.is_remote() { MESSAGE } else { bytes.len() };
+        let (mut header, busy) = (**header, backend.lock());
+        for (index, part) in bytes.chunks(piece).enumerate() {
+            let (from, offset) = (part.as_ptr().cast(), index * piece);
+            // SAFETY: the part lies in the tensor, which has no other user.
+            unsafe { sys::ggml_backend_tensor_set(&mut header, from, offset, part.len()) };
+        }
+        drop(busy);
+        self
+    }
+
+    /// Whether it lies in a [`BackendBuffer`](super::BackendBuffer).
+    pub fn is_assigned(&self) -> bool {
+        self.0.buffer.is_arena
     }
 
     pub fn len(&self) -> usize {
@@ -93,7 +172,7 @@ impl Storage {
 
     /// Whether it may be overwritten: it is writable, and this is the only handle.
     pub fn is_exclusive(&self) -> bool {
-        Arc::strong_count(&self.0) == 1 && !matches!(self.0.buffer.memory, Memory::Shared { .. })
+        Arc::strong_count(&self.0) == 1 && !matches!(self.0.buffer.memory, Memory::Shared(_))
     }
 
     /// Equal for two live storages only if they are the same memory.
@@ -145,6 +224,15 @@ pub(super) fn header(dtype: DType, sizes: &[usize]) -> sys::ggml_tensor {
 pub(crate) struct HostData {
     storage: Storage,
     range: Range<usize>,
+}
+
+impl HostData {
+    /// Says that the bytes will not be read again soon, so that mapped pages need not stay resident.
+    pub fn release(&self) {
+        if let Memory::Shared(bytes) = &self.storage.0.buffer.memory {
+            bytes.slice(self.range.clone()).inspect(Bytes::release);
+        }
+    }
 }
 
 impl Deref for HostData {

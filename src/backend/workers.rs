@@ -23,6 +23,7 @@ pub(crate) struct Workers {
     shared: Arc<Shared>,
     threads: usize,
     handles: OnceLock<Vec<JoinHandle<()>>>,
+    on_start: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
 #[derive(Default)]
@@ -41,6 +42,7 @@ struct Shared {
     poll: Duration,
     /// Set while ggml's threads do the helping, so that ours stay asleep.
     assisted: AtomicBool,
+    paused: AtomicBool,
     stop: AtomicBool,
 }
 
@@ -54,6 +56,7 @@ impl Workers {
     /// Long enough to bridge the gap between two decoding steps.
     pub const DEFAULT_POLL: Duration = Duration::from_millis(2);
 
+    #[cfg(test)]
     pub fn new(threads: usize) -> Self {
         Self::with_poll(threads, Self::DEFAULT_POLL)
     }
@@ -68,9 +71,23 @@ impl Workers {
             sleepers: AtomicUsize::new(0),
             poll,
             assisted: AtomicBool::new(false),
+            paused: AtomicBool::new(false),
             stop: AtomicBool::new(false),
         });
-        Self { shared, threads: threads.max(1), handles: OnceLock::new() }
+        Self { shared, threads: threads.max(1), handles: OnceLock::new(), on_start: None }
+    }
+
+    /// Has each of the pool's threads call `first` when it starts.
+    pub fn on_start(mut self, first: Option<Arc<dyn Fn() + Send + Sync>>) -> Self {
+        self.on_start = first;
+        self
+    }
+
+    /// While paused, idle threads sleep at once. Afterwards they poll again.
+    pub fn set_paused(&self, paused: bool) {
+        if self.shared.paused.swap(paused, SeqCst) && !paused {
+            self.handles.get().into_iter().flatten().for_each(|handle| handle.thread().unpark());
+        }
     }
 
     /// The most threads that run tasks at once, the caller included.
@@ -149,8 +166,12 @@ impl Workers {
     /// A thread that cannot be started is left out: the others do its share.
     fn spawn(&self) -> Vec<JoinHandle<()>> {
         let spawn_one = |_| {
-            let shared = self.shared.clone();
-            thread::Builder::new().name("ggml-torch".into()).spawn(move || shared.serve()).ok()
+            let (shared, on_start) = (self.shared.clone(), self.on_start.clone());
+            let serve = move || {
+                on_start.inspect(|first| first());
+                shared.serve();
+            };
+            thread::Builder::new().name("ggml-torch".into()).spawn(serve).ok()
         };
         (1..self.threads).map_while(spawn_one).collect()
     }
@@ -181,7 +202,11 @@ impl Shared {
         while !self.stop.load(SeqCst) {
             self.work();
             let idle_since = Instant::now();
-            let tired = || self.assisted.load(Relaxed) || idle_since.elapsed() >= self.poll;
+            let tired = || {
+                self.assisted.load(Relaxed)
+                    || self.paused.load(Relaxed)
+                    || idle_since.elapsed() >= self.poll
+            };
             wait_until(|| called() || tired());
             if !called() || self.assisted.load(Relaxed) {
                 self.sleepers.fetch_add(1, SeqCst);

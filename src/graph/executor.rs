@@ -5,14 +5,14 @@ use std::sync::Arc;
 use super::Node;
 use super::lower::{Output, Slot, Wiring, lower};
 use super::program::{Program, Step, pending_nodes};
-use crate::backend::{BackendScheduler, CancelToken, Storage, Timings};
+use crate::backend::{CancelToken, GraphInfo, Scheduler, Storage, Timings};
 use crate::{Error, Result};
 
 /// Longer graphs run in pieces, since ggml's scheduler reserves about 20 kB for each node.
 const NODES_PER_RUN: usize = 1 << 13;
 
 pub(crate) struct Executor {
-    scheduler: BackendScheduler,
+    scheduler: Scheduler,
     /// Describes the graph that the scheduler has loaded.
     plan: Option<Plan>,
     /// The profiles that are being taken.
@@ -34,7 +34,7 @@ pub(crate) struct Request<'a> {
 }
 
 impl Executor {
-    pub fn new(scheduler: BackendScheduler) -> Self {
+    pub fn new(scheduler: Scheduler) -> Self {
         Self {
             scheduler,
             plan: None,
@@ -85,6 +85,38 @@ impl Executor {
         Ok(())
     }
 
+    /// Plans the graph of `roots` and gives it its memory, without running it.
+    pub fn allocate(&mut self, roots: &[&Arc<Node>]) -> Result<GraphInfo> {
+        let pending = pending_nodes(roots);
+        if pending.len() > NODES_PER_RUN {
+            let reason = format!("a graph of over {NODES_PER_RUN} ops is planned as it runs");
+            return Err(Error::InvalidArgument(reason));
+        }
+        let Program { steps, nodes } =
+            Program::new(pending.into_iter(), self.scheduler.backends())?;
+        if !steps.is_empty() {
+            self.plan = Some(self.load(steps, &nodes)?.0);
+            if let Some(info) = self.describe() {
+                return Ok(info);
+            }
+        }
+        Err(Error::InvalidArgument("the tensors have nothing left to compute".into()))
+    }
+
+    pub fn describe(&self) -> Option<GraphInfo> {
+        self.scheduler.describe()
+    }
+
+    fn load(&mut self, steps: Vec<Step>, nodes: &[Arc<Node>]) -> Result<(Plan, Vec<Storage>)> {
+        self.plan = None;
+        let (graph, wiring) = lower(&steps, &self.scheduler)?;
+        let slots = storages(&wiring.slots, nodes)?;
+        self.scheduler.load(graph, &slots)?;
+        #[cfg(test)]
+        (self.plans_made += 1);
+        Ok((Plan { steps, wiring }, slots))
+    }
+
     fn run(
         &mut self,
         Program { steps, nodes }: Program,
@@ -95,17 +127,13 @@ impl Executor {
                 let slots = storages(&plan.wiring.slots, &nodes)?;
                 (plan, slots)
             }
-            None => {
-                let (graph, wiring) = lower(&steps, &self.scheduler)?;
-                let slots = storages(&wiring.slots, &nodes)?;
-                self.scheduler.load(graph, &slots)?;
-                #[cfg(test)]
-                (self.plans_made += 1);
-                (Plan { steps, wiring }, slots)
-            }
+            None => self.load(steps, &nodes)?,
         };
         let plan = self.plan.insert(plan);
-        self.scheduler.run(&slots, cancel)?;
+        if !self.scheduler.run(&slots, cancel)? {
+            let steps = std::mem::take(&mut plan.steps);
+            return self.run(Program { steps, nodes }, cancel);
+        }
         let fetch = |&(step, output): &(usize, Output)| match output {
             Output::Slot(slot) => Ok(slots[slot].clone()),
             Output::Fetched { tensor, device } => {

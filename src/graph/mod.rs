@@ -1,14 +1,17 @@
 //! The lazy graph: a small op set, its nodes, and their way to a ggml graph.
 
+mod describe;
 mod executor;
 mod lower;
 mod node;
 mod op;
+mod placement;
 mod program;
 
 pub(crate) use executor::{Executor, Request};
 pub(crate) use node::{Node, Operand};
 pub(crate) use op::{Op, Rotation};
+pub(crate) use program::pending_nodes;
 
 pub(crate) use crate::kernels::{Binary, Comparison, Reduction, Unary, arange};
 

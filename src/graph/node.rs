@@ -35,22 +35,25 @@ pub(crate) struct Node {
 pub(super) struct State {
     pub inputs: Inputs,
     pub value: Option<Storage>,
+    /// The position of the backend that the user chose for it.
+    pub pinned: Option<usize>,
+}
+
+impl State {
+    fn new(inputs: Inputs, value: Option<Storage>) -> Self {
+        Self { inputs, value, pinned: None }
+    }
 }
 
 impl Node {
     #[track_caller]
     pub fn pending(op: Op, dtype: DType, sizes: &[usize], inputs: Inputs) -> Operand {
-        Self::operand(op, dtype, sizes, State { inputs, value: None })
+        Self::operand(op, dtype, sizes, State::new(inputs, None))
     }
 
     #[track_caller]
     pub fn stored(dtype: DType, sizes: &[usize], storage: Storage) -> Operand {
-        Self::operand(
-            Op::Stored,
-            dtype,
-            sizes,
-            State { inputs: Inputs::new(), value: Some(storage) },
-        )
+        Self::operand(Op::Stored, dtype, sizes, State::new(Inputs::new(), Some(storage)))
     }
 
     #[track_caller]
@@ -83,6 +86,22 @@ impl Node {
     /// The inputs, which are gone once the node has its value.
     pub fn inputs(&self) -> Inputs {
         self.state().inputs.clone()
+    }
+
+    /// Chooses the backend that computes and keeps the value, unless that exists already.
+    pub fn pin(&self, backend: usize) -> bool {
+        let mut state = self.state();
+        state.pinned = Some(backend);
+        state.value.is_none()
+    }
+
+    pub fn pinned(&self) -> Option<usize> {
+        self.state().pinned
+    }
+
+    /// Swaps the value for an equal one elsewhere. No evaluation may be under way.
+    pub fn relocate(&self, value: Storage) {
+        let _earlier = self.state().value.replace(value);
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
+use super::placement::Placement;
 use super::{Node, Op};
 use crate::backend::{Backend, Storage};
 use crate::layout::{Dims, Layout};
@@ -46,7 +47,7 @@ pub(super) struct Program {
 /// The nodes that `roots` need and that have no value yet, oldest first.
 ///
 /// That is the order in which an eager library would have run them.
-pub(super) fn pending_nodes(roots: &[&Arc<Node>]) -> Vec<Arc<Node>> {
+pub(crate) fn pending_nodes(roots: &[&Arc<Node>]) -> Vec<Arc<Node>> {
     let mut seen = FxHashSet::default();
     let mut stack: Vec<_> =
         roots.iter().filter(|root| seen.insert(root.serial)).map(|&root| root.clone()).collect();
@@ -73,6 +74,8 @@ impl Program {
         let room = 2 * nodes.len();
         let mut program = Self { steps: Vec::with_capacity(room), nodes: Vec::with_capacity(room) };
         let mut positions = FxHashMap::with_capacity_and_hasher(room, Default::default());
+        let mut placement = Placement::new(backends.len());
+        let mut zeros = Vec::new();
         for node in nodes {
             let state = node.state();
             if state.value.is_some() {
@@ -80,50 +83,51 @@ impl Program {
             }
             if node.op == Op::Zeros {
                 drop(state);
-                node.resolve(Storage::zeroed(node.dtype.bytes(node.numel()))?);
+                zeros.push(node);
                 continue;
             }
             let mut inputs = SmallVec::new();
             for input in &state.inputs {
+                if input.node.op == Op::Zeros {
+                    // A cache is made where its rows come from, and not sent there.
+                    let rows =
+                        state.inputs.get(2).filter(|_| matches!(node.op, Op::Scatter { .. }));
+                    let source = rows.and_then(|rows| match positions.get(&rows.node.serial) {
+                        Some(&step) => Some(program.device_of(step)),
+                        None => home(&rows.node.value()?, backends),
+                    });
+                    fill_with_zeros(&input.node, source, backends)?;
+                }
                 let stored = || program.push_stored(&input.node, backends);
                 let step = *positions.entry(input.node.serial).or_insert_with(stored);
                 program.steps[step].uses += 1;
                 inputs.push(Edge { step, layout: input.layout.clone() });
             }
+            let pinned = state.pinned;
             drop(state);
-            let device = program.place(&node.op, &inputs, backends.len() - 1);
             positions.insert(node.serial, program.steps.len());
-            program.steps.push(Step { op: node.op.clone(), inputs, ..Step::stored(&node, device) });
+            let cpu = backends.len() - 1;
+            program.steps.push(Step { op: node.op.clone(), inputs, ..Step::stored(&node, cpu) });
             program.nodes.push(node);
+            placement.place_last(&mut program.steps, pinned);
         }
+        zeros.into_iter().try_for_each(|node| fill_with_zeros(&node, None, backends))?;
         program.find_what_outlives_the_run();
         Ok(program)
+    }
+
+    fn device_of(&self, step: usize) -> usize {
+        self.steps[step].device
     }
 
     fn push_stored(&mut self, node: &Arc<Node>, backends: &[Backend]) -> usize {
         let state = node.state();
         let value = state.value.as_ref().expect("what a later node needs is kept");
-        let device =
-            value.backend().and_then(|home| backends.iter().position(|backend| backend == home));
+        let device = home(value, backends);
         let step = Step::stored(node, device.unwrap_or(backends.len() - 1));
         self.steps.push(Step { address: device.map(|_| value.address()), ..step });
         self.nodes.push(node.clone());
         self.steps.len() - 1
-    }
-
-    /// Work goes to the weights and caches that it reads, and otherwise follows its newest input.
-    fn place(&self, op: &Op, inputs: &[Edge], cpu: usize) -> usize {
-        let is_stored = |edge: &&Edge| self.steps[edge.step].op == Op::Stored;
-        let elsewhere = || inputs.iter().filter(|edge| self.steps[edge.step].device != cpu);
-        let weight = match op {
-            Op::MatMul | Op::ExpertMatMul => inputs.get(1),
-            Op::Gather { .. } => inputs.first(),
-            _ => None,
-        };
-        let anchor = (elsewhere().rfind(is_stored))
-            .or(weight.filter(is_stored))
-            .or(elsewhere().max_by_key(|edge| edge.step));
-        anchor.map_or(cpu, |edge| self.steps[edge.step].device)
     }
 
     fn find_what_outlives_the_run(&mut self) {
@@ -152,6 +156,21 @@ impl Program {
             && edge.layout.numel() == node.numel()
             && node.state().value.as_ref().is_none_or(Storage::is_exclusive)
     }
+}
+
+/// The position of the device that holds `value`, unless it is in host memory.
+fn home(value: &Storage, backends: &[Backend]) -> Option<usize> {
+    let home = value.backend()?;
+    backends.iter().position(|backend| backend == home)
+}
+
+/// Gives a node of zeros its value, if it has none: where it is pinned, or else on `device`.
+fn fill_with_zeros(node: &Node, device: Option<usize>, backends: &[Backend]) -> Result<()> {
+    if node.is_pending() {
+        let backend = &backends[node.pinned().or(device).unwrap_or(backends.len() - 1)];
+        node.resolve(Storage::zeroed_on(backend, node.dtype, &node.sizes)?);
+    }
+    Ok(())
 }
 
 impl Step {

@@ -37,6 +37,7 @@ mod linear;
 mod load;
 mod module;
 mod norm;
+mod placement;
 mod rotary;
 mod state_dict;
 mod tree;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use super::StateDict;
 use super::derived::{Field, Member, MemberMut, MemberRef, Named};
-use crate::{Result, Tensor};
+use crate::{Backend, Result, Tensor};
 
 /// Something that holds weights. Implement it with `#[derive(Module)]`.
 ///
@@ -54,6 +54,19 @@ pub trait Module: Field + Any + Send + Sync {
     /// [`Error::StateDict`](crate::Error::StateDict) lists them all.
     fn load_state_dict(&mut self, state: &StateDict) -> Result<()> {
         super::load::load(self.member_mut(false), state)
+    }
+
+    /// Moves every parameter and buffer to `backend`, which must be one of their context's.
+    fn to_device(&mut self, backend: &Backend) -> Result<()> {
+        self.place(&|_| Some(backend.clone()))
+    }
+
+    /// Moves each parameter and buffer to the backend that `resolve` gives for its key, if any.
+    ///
+    /// They go one at a time, and the pages of a mapped file are let go as they do. Tied tensors
+    /// stay tied if they go to one backend. After an error, those that have moved stay moved.
+    fn place(&mut self, resolve: &dyn Fn(&str) -> Option<Backend>) -> Result<()> {
+        super::placement::place(self.member_mut(false), resolve)
     }
 
     /// The submodules as indented text, like PyTorch's `print(model)`.

@@ -1,15 +1,15 @@
 //! What tensors share: where they are evaluated, and the random generator.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use rand::{RngCore, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use super::Tensor;
+use super::{BackendScheduler, Tensor};
 use crate::Result;
-use crate::backend::{Backend, BackendScheduler, CancelToken, lock};
-use crate::graph::{Executor, Request};
+use crate::backend::{Backend, CancelToken, lock};
+use crate::graph::{Executor, Node, Request};
 
 /// Makes tensors and evaluates them. Clones share it, and it may be used from any thread.
 ///
@@ -26,8 +26,8 @@ use crate::graph::{Executor, Request};
 pub struct Context(Arc<Shared>);
 
 struct Shared {
-    backends: Vec<Backend>,
-    executor: Mutex<Executor>,
+    scheduler: BackendScheduler,
+    leaves: Mutex<Vec<Weak<Node>>>,
     seeds: Mutex<Pcg64Mcg>,
 }
 
@@ -40,15 +40,24 @@ impl Context {
     /// A context whose tensors `scheduler` evaluates.
     pub fn new(scheduler: BackendScheduler) -> Self {
         Self(Arc::new(Shared {
-            backends: scheduler.backends().to_vec(),
-            executor: Mutex::new(Executor::new(scheduler)),
+            scheduler,
+            leaves: Mutex::default(),
             seeds: Mutex::new(Pcg64Mcg::from_os_rng()),
         }))
     }
 
     /// The backends in order of priority, ending with the CPU.
     pub fn backends(&self) -> &[Backend] {
-        &self.0.backends
+        self.0.scheduler.backends()
+    }
+
+    /// What evaluates this context's tensors, for explicit control.
+    pub fn scheduler(&self) -> &BackendScheduler {
+        &self.0.scheduler
+    }
+
+    pub(super) fn leaves(&self) -> &Mutex<Vec<Weak<Node>>> {
+        &self.0.leaves
     }
 
     /// Makes the random tensors that follow repeatable. They are not PyTorch's for the same seed.
@@ -58,7 +67,7 @@ impl Context {
 
     /// Computes several tensors in one run, so that they share the work that they have in common.
     pub fn eval<'a>(&self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
-        self.evaluate(&Vec::from_iter(tensors), Request::default())
+        self.0.scheduler.compute(tensors)
     }
 
     /// Like [`eval`](Self::eval), but stops with [`Error::Cancelled`](crate::Error) once `cancel`
@@ -72,14 +81,11 @@ impl Context {
     }
 
     pub(crate) fn evaluate(&self, tensors: &[&Tensor], request: Request<'_>) -> Result<()> {
-        tensors.iter().try_for_each(|tensor| tensor.check_context(self))?;
-        let pending = tensors.iter().filter(|tensor| tensor.is_pending());
-        let roots: Vec<_> = pending.map(|tensor| &tensor.view.node).collect();
-        if roots.is_empty() { Ok(()) } else { lock(&self.0.executor).evaluate(&roots, request) }
+        self.0.scheduler.evaluate(tensors, request)
     }
 
     pub(super) fn executor(&self) -> std::sync::MutexGuard<'_, Executor> {
-        lock(&self.0.executor)
+        self.0.scheduler.executor()
     }
 
     pub(super) fn next_seed(&self) -> u64 {
@@ -88,7 +94,7 @@ impl Context {
 
     #[cfg(test)]
     pub(crate) fn plans_made(&self) -> usize {
-        lock(&self.0.executor).plans_made
+        self.executor().plans_made
     }
 }
 

@@ -23,7 +23,7 @@ impl Context {
             let slots = bytemuck::cast_slice_mut::<_, T::Stored>(bytes).iter_mut();
             slots.zip(data).for_each(|(slot, value)| *slot = value.store());
         })?;
-        Ok(self.stored(T::DTYPE, &sizes, storage))
+        Ok(self.remember(self.stored(T::DTYPE, &sizes, storage)))
     }
 
     /// A tensor over dense row-major `bytes`, which are copied only if they are misaligned.
@@ -42,13 +42,13 @@ impl Context {
                 bytes.len()
             )));
         }
-        Ok(self.stored(dtype, sizes, Storage::sharing(bytes, dtype)?))
+        Ok(self.remember(self.stored(dtype, sizes, Storage::sharing(bytes, dtype)?)))
     }
 
     /// Zeros of any dtype. They take no memory until they are used.
     #[track_caller]
     pub fn new_tensor(&self, dtype: DType, shape: impl Shape) -> Tensor {
-        self.zeros_of(dtype, &must(checked_sizes("new_tensor", &shape.ints())))
+        self.remember(self.zeros_of(dtype, &must(checked_sizes("new_tensor", &shape.ints()))))
     }
 
     /// An F32 tensor of rank 0.
@@ -136,7 +136,7 @@ impl Context {
     #[track_caller]
     fn random(&self, normal: bool, sizes: &[usize]) -> Tensor {
         let seed = must(self.tensor(&[self.next_seed() as i64], ()));
-        Tensor::apply(Op::Random { normal }, DType::F32, sizes, &[&seed])
+        self.remember(Tensor::apply(Op::Random { normal }, DType::F32, sizes, &[&seed]))
     }
 
     #[track_caller]

@@ -15,11 +15,13 @@ mod join;
 mod linalg;
 mod normalize;
 mod operators;
+mod placement;
 mod pointwise;
 mod profile;
 mod promote;
 mod reduce;
 mod rope;
+mod scheduler;
 mod sort;
 mod views;
 
@@ -31,6 +33,7 @@ pub use context::Context;
 pub use element::Element;
 pub use profile::{OpTime, Profile};
 pub use rope::{Pairing, RopeConfig, Yarn};
+pub use scheduler::{BackendScheduler, Evaluation};
 
 use crate::backend::Storage;
 use crate::graph::{Node, Op, Operand};
@@ -143,13 +146,12 @@ impl Tensor {
     }
 
     pub(crate) fn check_context(&self, context: &Context) -> Result<()> {
-        if self.context == *context {
-            return Ok(());
-        }
+        if self.context == *context { Ok(()) } else { Err(self.in_another_context()) }
+    }
+
+    fn in_another_context(&self) -> Error {
         let sizes = self.sizes();
-        Err(Error::InvalidArgument(format!(
-            "a tensor of shape {sizes:?} belongs to another context"
-        )))
+        Error::InvalidArgument(format!("a tensor of shape {sizes:?} belongs to another context"))
     }
 
     /// The position of `dim`. As in PyTorch, a tensor of rank 0 answers to 0 and -1.

@@ -14,7 +14,7 @@ mod operands;
 use self::fusion::Role;
 use super::program::{Edge, Step};
 use super::{Op, Rotation};
-use crate::backend::{BackendScheduler, Graph, Handle, Kernels};
+use crate::backend::{Graph, Handle, Kernels, Scheduler};
 use crate::kernels::{Isa, Level};
 use crate::{DType, Result};
 
@@ -59,7 +59,7 @@ struct Lowering<'a> {
     plain_ggml: bool,
 }
 
-pub(super) fn lower(steps: &[Step], scheduler: &BackendScheduler) -> Result<(Graph, Wiring)> {
+pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wiring)> {
     let graph = scheduler.new_graph();
     let kernels = scheduler.backends()[graph.cpu()].kernels();
     let isa = Isa::new(Level::Avx2).filter(|_| kernels == Kernels::Avx2).unwrap_or_else(Isa::best);

@@ -1,0 +1,32 @@
+//! Putting a module's tensors on devices.
+
+use std::collections::HashMap;
+
+use super::Module;
+use super::derived::MemberMut;
+use super::module::slots;
+use crate::device::BufferUsage;
+use crate::{Backend, BackendBuffer, Result, Tensor};
+
+/// Moves each tensor to the backend that `resolve` gives for its key.
+pub(super) fn place(root: MemberMut<'_>, resolve: &dyn Fn(&str) -> Option<Backend>) -> Result<()> {
+    let mut moved = HashMap::new();
+    for slot in slots(root) {
+        let Some(backend) = resolve(&slot.key) else { continue };
+        let key = (slot.tensor.identity(), backend.name().to_owned());
+        if !moved.contains_key(&key) {
+            moved.insert((slot.tensor.identity(), key.1.clone()), slot.tensor.sent_to(&backend)?);
+        }
+        *slot.tensor = moved[&key].clone();
+    }
+    Ok(())
+}
+
+impl BackendBuffer {
+    /// A buffer of just the size for the parameters and buffers of `module`, which move into it.
+    pub fn for_module(backend: &Backend, module: &dyn Module) -> Result<Self> {
+        let tensors = [module.parameters(), module.buffers()].concat();
+        let bases: Vec<_> = tensors.iter().map(Tensor::base).collect();
+        Self::for_tensors(backend, &bases, BufferUsage::Weights)
+    }
+}

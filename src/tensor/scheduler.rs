@@ -1,0 +1,214 @@
+//! Explicit control over evaluation.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::JoinHandle;
+
+use super::{Context, Tensor};
+use crate::backend::{Backend, CancelToken, GraphInfo, Scheduler, lock};
+use crate::graph::{Executor, Node, Operand, Request, pending_nodes};
+use crate::layout::Layout;
+use crate::{Error, Result};
+
+/// Runs a [`Context`]'s graphs on a list of backends. Every evaluation goes through it.
+///
+/// An op runs where its weights are, and otherwise where its inputs are. What a device lacks runs
+/// on the CPU, and values are copied between backends as needed. The methods that take tensors
+/// are reached through [`Context::scheduler`].
+///
+/// ```
+/// use ggml_torch::{Backend, BackendScheduler, Context};
+///
+/// let ctx = Context::new(BackendScheduler::new([Backend::best()?])?);
+/// let y = ctx.randn((64, 64)).softmax(-1).sum(..);
+/// println!("{}", ctx.scheduler().allocate([&y])?);
+/// ctx.scheduler().compute_async([&y])?.wait()?;
+/// assert!((y.item::<f32>()? - 64.0).abs() < 1e-3);
+/// # Ok::<(), ggml_torch::Error>(())
+/// ```
+pub struct BackendScheduler {
+    backends: Vec<Backend>,
+    executor: Mutex<Executor>,
+    callback: Mutex<Option<Arc<Callback>>>,
+}
+
+type Callback = dyn Fn(&str, &Tensor) -> bool + Send + Sync;
+
+impl BackendScheduler {
+    /// A scheduler over at most 16 `backends`, in order of priority.
+    ///
+    /// The CPU always goes last, and is added with its default settings if it is missing.
+    pub fn new(backends: impl IntoIterator<Item = Backend>) -> Result<Self> {
+        let scheduler = Scheduler::new(backends)?;
+        let backends = scheduler.backends().to_vec();
+        Ok(Self { backends, executor: Executor::new(scheduler).into(), callback: None.into() })
+    }
+
+    /// The backends in order of priority, ending with the CPU.
+    pub fn backends(&self) -> &[Backend] {
+        &self.backends
+    }
+
+    /// Takes the working memory for the largest graph to come, that of `tensors`, so that a
+    /// shortage shows now and smaller graphs need not allocate. Nothing is computed.
+    pub fn reserve<'a>(&self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+        self.allocate(tensors).map(drop)
+    }
+
+    /// Plans the graph of `tensors` and gives it its memory, so that computing them next only runs
+    /// it. Nothing is computed. The graph must have from 1 to 8,192 pending ops.
+    pub fn allocate<'a>(&self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<GraphInfo> {
+        let tensors = Vec::from_iter(tensors);
+        let roots = self.roots(&tensors)?;
+        self.executor().allocate(&roots)
+    }
+
+    /// The graph that was last allocated or computed.
+    pub fn last_graph(&self) -> Option<GraphInfo> {
+        self.executor().describe()
+    }
+
+    /// Computes `tensors` in one run. [`Context::eval`] is short for this.
+    pub fn compute<'a>(&self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+        self.evaluate(&Vec::from_iter(tensors), Request::default())
+    }
+
+    /// Starts to compute `tensors` on another thread. Reading one of them waits for it.
+    pub fn compute_async<'a>(
+        &self,
+        tensors: impl IntoIterator<Item = &'a Tensor>,
+    ) -> Result<Evaluation> {
+        let tensors = Vec::from_iter(tensors);
+        self.roots(&tensors)?;
+        let owned: Vec<Tensor> = tensors.into_iter().cloned().collect();
+        let cancel = CancelToken::new();
+        let watched = cancel.clone();
+        let run = move || owned.first().map_or(Ok(()), |x| x.context.eval_until(&owned, &watched));
+        let thread = std::thread::Builder::new().name("ggml-torch-eval".into()).spawn(run);
+        let thread = thread.map_err(|cause| Error::Backend(format!("no new thread: {cause}")))?;
+        Ok(Evaluation { thread, cancel })
+    }
+
+    /// Has the op that made `tensor` run on `backend`, if that has the op, and keeps its value there.
+    ///
+    /// It is an error if `tensor` has its value already: [`Tensor::to_device`] copies one.
+    pub fn set_tensor_backend(&self, tensor: &Tensor, backend: &Backend) -> Result<()> {
+        self.roots(&[tensor])?;
+        if !tensor.view.node.pin(self.position(backend)?) {
+            let reason = "set_tensor_backend: the tensor has its value already, so use to_device";
+            return Err(Error::InvalidArgument(reason.into()));
+        }
+        Ok(())
+    }
+
+    /// Where `tensor`'s value is, or is set to be. `None` while that is still to be decided.
+    pub fn tensor_backend(&self, tensor: &Tensor) -> Option<Backend> {
+        let (node, backends) = (&tensor.view.node, tensor.context.backends());
+        match node.value() {
+            Some(value) => value.backend().or(backends.last()).cloned(),
+            None => node.pinned().map(|at| backends[at].clone()),
+        }
+    }
+
+    /// Shows `callback` each op of every later evaluation, in order: its name and its result.
+    ///
+    /// The result is computed by itself only if the callback reads it. Returning `false` stops the
+    /// evaluation with [`Error::Cancelled`]. The names are for people, and may change.
+    pub fn set_eval_callback(
+        &self,
+        callback: impl Fn(&str, &Tensor) -> bool + Send + Sync + 'static,
+    ) {
+        let _earlier = lock(&self.callback).replace(Arc::new(callback));
+    }
+
+    /// Removes the [callback](Self::set_eval_callback).
+    pub fn clear_eval_callback(&self) {
+        let _earlier = lock(&self.callback).take();
+    }
+
+    pub(super) fn evaluate(&self, tensors: &[&Tensor], request: Request<'_>) -> Result<()> {
+        let roots = self.roots(tensors)?;
+        if roots.is_empty() {
+            return Ok(());
+        }
+        let callback = lock(&self.callback).clone();
+        if let Some(callback) = callback {
+            show_ops(&roots, &tensors[0].context, &*callback)?;
+        }
+        self.executor().evaluate(&roots, request)
+    }
+
+    /// Holding it keeps evaluations out.
+    pub(super) fn executor(&self) -> MutexGuard<'_, Executor> {
+        lock(&self.executor)
+    }
+
+    pub(super) fn position(&self, backend: &Backend) -> Result<usize> {
+        self.backends.iter().position(|each| each == backend).ok_or_else(|| {
+            let (name, all) = (backend.name(), &self.backends);
+            Error::InvalidArgument(format!("{name} is not among the context's backends, {all:?}"))
+        })
+    }
+
+    /// The nodes of those of `tensors` that have no value yet.
+    fn roots<'a>(&self, tensors: &[&'a Tensor]) -> Result<Vec<&'a Arc<Node>>> {
+        if let Some(other) = tensors.iter().find(|x| !std::ptr::eq(x.context.scheduler(), self)) {
+            return Err(other.in_another_context());
+        }
+        Ok(tensors.iter().filter(|x| x.is_pending()).map(|x| &x.view.node).collect())
+    }
+}
+
+fn show_ops(roots: &[&Arc<Node>], context: &Context, callback: &Callback) -> Result<()> {
+    thread_local! {
+        /// Set during a callback, whose own evaluations are not shown to it.
+        static SHOWING: Cell<bool> = const { Cell::new(false) };
+    }
+    struct Done;
+    impl Drop for Done {
+        fn drop(&mut self) {
+            SHOWING.set(false);
+        }
+    }
+    if SHOWING.replace(true) {
+        return Ok(());
+    }
+    let _done = Done;
+    let show = |node: Arc<Node>| {
+        let (name, layout) = (node.op.describe(), Layout::dense(&node.sizes));
+        callback(&name, &Tensor { view: Operand { node, layout }, context: context.clone() })
+    };
+    if pending_nodes(roots).into_iter().all(show) { Ok(()) } else { Err(Error::Cancelled) }
+}
+
+impl fmt::Debug for BackendScheduler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BackendScheduler").field("backends", &self.backends).finish_non_exhaustive()
+    }
+}
+
+/// An evaluation that [`BackendScheduler::compute_async`] has started. Dropping it lets it finish.
+#[derive(Debug)]
+#[must_use]
+pub struct Evaluation {
+    thread: JoinHandle<Result<()>>,
+    cancel: CancelToken,
+}
+
+impl Evaluation {
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_finished(&self) -> bool {
+        self.thread.is_finished()
+    }
+
+    /// Asks it to stop. The tensors stay valid, and can be evaluated later.
+    pub fn cancel(&self) {
+        self.cancel.cancel();
+    }
+
+    /// Waits for the end, and gives the outcome.
+    pub fn wait(self) -> Result<()> {
+        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
