@@ -13,6 +13,7 @@ mod layout;
 mod load_report;
 pub mod model;
 pub mod nn;
+pub mod optim;
 mod tensor;
 pub mod text;
 
@@ -27,8 +28,10 @@ pub mod device {
 pub use backend::{Backend, BackendBuffer, CancelToken, CpuOptions, Kernels};
 pub use dtype::DType;
 pub use error::{Error, Result};
+pub use graph::no_grad;
 pub use half::{bf16, f16};
 pub use load_report::LoadReport;
+pub use tensor::Gradients;
 pub use tensor::{
     AttentionOptions, Axes, BackendScheduler, Context, Element, Int, KeepDim, OpTime, Pairing,
     Profile, RopeConfig, Scalar, Shape, Steps, Tensor, TensorOrScalar, Yarn, keepdim,

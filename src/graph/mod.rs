@@ -7,11 +7,14 @@ mod node;
 mod op;
 mod placement;
 mod program;
+mod tracking;
 
 pub(crate) use executor::{Executor, Request};
 pub(crate) use node::{Node, Operand};
 pub(crate) use op::{Op, Rotation};
 pub(crate) use program::pending_nodes;
+pub use tracking::no_grad;
+pub(crate) use tracking::{Formula, Tracking};
 
 pub(crate) use crate::kernels::{Binary, Comparison, Reduction, Unary, arange};
 

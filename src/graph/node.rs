@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use smallvec::SmallVec;
 
-use super::Op;
+use super::{Op, Tracking};
 use crate::DType;
 use crate::backend::{Storage, lock};
 use crate::layout::{Dims, Layout};
@@ -29,6 +29,7 @@ pub(crate) struct Node {
     pub serial: u64,
     /// The user's line that made the node.
     pub caller: &'static Location<'static>,
+    pub tracking: Tracking,
     state: Mutex<State>,
 }
 
@@ -48,16 +49,34 @@ impl State {
 impl Node {
     #[track_caller]
     pub fn pending(op: Op, dtype: DType, sizes: &[usize], inputs: Inputs) -> Operand {
-        Self::operand(op, dtype, sizes, State::new(inputs, None))
+        let tracking = Tracking::of_result(dtype, &inputs);
+        Self::tracked(op, dtype, sizes, inputs, tracking)
+    }
+
+    #[track_caller]
+    pub fn tracked(
+        op: Op,
+        dtype: DType,
+        sizes: &[usize],
+        inputs: Inputs,
+        tracking: Tracking,
+    ) -> Operand {
+        Self::operand(op, dtype, sizes, State::new(inputs, None), tracking)
     }
 
     #[track_caller]
     pub fn stored(dtype: DType, sizes: &[usize], storage: Storage) -> Operand {
-        Self::operand(Op::Stored, dtype, sizes, State::new(Inputs::new(), Some(storage)))
+        Self::stored_as(dtype, sizes, storage, Tracking::Off)
     }
 
     #[track_caller]
-    fn operand(op: Op, dtype: DType, sizes: &[usize], state: State) -> Operand {
+    pub fn stored_as(dtype: DType, sizes: &[usize], value: Storage, tracking: Tracking) -> Operand {
+        let state = State::new(Inputs::new(), Some(value));
+        Self::operand(Op::Stored, dtype, sizes, state, tracking)
+    }
+
+    #[track_caller]
+    fn operand(op: Op, dtype: DType, sizes: &[usize], state: State, tracking: Tracking) -> Operand {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
         let node = Self {
             op,
@@ -65,6 +84,7 @@ impl Node {
             sizes: Dims::from_slice(sizes),
             serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
             caller: Location::caller(),
+            tracking,
             state: Mutex::new(state),
         };
         Operand { node: Arc::new(node), layout: Layout::dense(sizes) }
@@ -83,7 +103,11 @@ impl Node {
         self.state().value.is_none()
     }
 
-    /// The inputs, which are gone once the node has its value.
+    pub fn requires_grad(&self) -> bool {
+        !matches!(self.tracking, Tracking::Off)
+    }
+
+    /// The inputs, which are gone once the node has its value, unless gradients flow to them.
     pub fn inputs(&self) -> Inputs {
         self.state().inputs.clone()
     }
@@ -111,7 +135,7 @@ impl Node {
     pub(super) fn resolve(&self, value: Storage) {
         let mut state = self.state();
         state.value = Some(value);
-        let inputs = std::mem::take(&mut state.inputs);
+        let inputs = (!self.tracking.needs_inputs()).then(|| std::mem::take(&mut state.inputs));
         drop(state);
         drop(inputs);
     }

@@ -152,6 +152,7 @@ impl Program {
         let node = &self.nodes[edge.step];
         self.steps[edge.step].uses == 1
             && !self.is_held(edge.step)
+            && !node.requires_grad()
             && edge.layout.is_contiguous()
             && edge.layout.numel() == node.numel()
             && node.state().value.as_ref().is_none_or(Storage::is_exclusive)

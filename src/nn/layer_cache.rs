@@ -133,7 +133,10 @@ impl LayerCache {
         let written = [keys.set_rows(&slots, key), values.set_rows(&slots, value)];
         let [keys, values] =
             written.each_ref().map(|all| all.narrow(2, 0, attended.min(all.size(2))));
-        let mixed = query.attend(&keys, &values, &options, &ends, Some(&ranges));
+        // Training reads the new keys as they are, so the cache costs it no rounding and no copy.
+        let is_training = self.len() == 0 && written.iter().any(Tensor::requires_grad);
+        let (keys, values) = if is_training { (key, value) } else { (&keys, &values) };
+        let mixed = query.attend(keys, values, &options, &ends, Some(&ranges));
         self.tensors = Some(written);
         self.before_write = self.lengths();
         self.rows.iter_mut().for_each(|row| row.len += tokens);

@@ -69,6 +69,28 @@ pub trait Module: Field + Any + Send + Sync {
         super::placement::place(self.member_mut(false), resolve)
     }
 
+    /// Makes every float parameter a leaf that gets gradients, or with `false` freezes them all.
+    ///
+    /// Leaves are F32, so this decodes F16, BF16 and quantized weights. Call it after loading.
+    fn requires_grad_(&mut self, requires_grad: bool) {
+        self.requires_grad_where(&|_| requires_grad);
+    }
+
+    /// Trains the parameters whose keys `filter` accepts, and freezes the others.
+    fn requires_grad_where(&mut self, filter: &dyn Fn(&str) -> bool) {
+        super::modes::require_grads(self.member_mut(false), filter);
+    }
+
+    /// Puts every [`Dropout`](super::Dropout) in training mode.
+    fn train(&mut self) {
+        super::modes::train(self.member_mut(false), true);
+    }
+
+    /// Puts every [`Dropout`](super::Dropout) in inference mode.
+    fn eval(&mut self) {
+        super::modes::train(self.member_mut(false), false);
+    }
+
     /// The submodules as indented text, like PyTorch's `print(model)`.
     fn tree(&self) -> String {
         super::tree::describe(self.member(false))

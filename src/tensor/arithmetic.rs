@@ -72,11 +72,9 @@ impl Tensor {
     /// For one limit alone, use [`maximum`](Self::maximum) or [`minimum`](Self::minimum).
     #[track_caller]
     pub fn clamp(&self, min: impl TensorOrScalar, max: impl TensorOrScalar) -> Self {
-        self.binary("clamp", Binary::Maximum, min.value()).binary(
-            "clamp",
-            Binary::Minimum,
-            max.value(),
-        )
+        let (min, max) = (min.value(), max.value());
+        let raised = self.binary("clamp", Binary::Maximum, min.clone());
+        raised.binary("clamp", Binary::Minimum, max.clone()).as_clamp(self, [&min, &max])
     }
 
     #[track_caller]

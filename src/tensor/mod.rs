@@ -3,6 +3,7 @@
 mod args;
 mod arithmetic;
 mod attention;
+mod autograd;
 mod compare;
 mod context;
 mod convert;
@@ -29,6 +30,7 @@ use std::hash::Hash;
 
 pub use args::{Axes, Int, KeepDim, Scalar, Shape, Steps, TensorOrScalar, keepdim};
 pub use attention::AttentionOptions;
+pub use autograd::Gradients;
 pub use context::Context;
 pub use element::Element;
 pub use profile::{OpTime, Profile};

@@ -1,0 +1,70 @@
+//! The derivatives of elementwise ops, with PyTorch's choices at kinks, ties and infinities.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use crate::Tensor;
+use crate::graph::{Binary, Unary};
+
+/// `sqrt(2 / pi)`.
+const ROOT: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+
+pub(super) fn unary(op: Unary, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
+    match op {
+        Unary::Abs => g * (x.gt(0.0).float() - x.lt(0.0).float()),
+        Unary::Neg => -g,
+        Unary::Sqrt => g / (y * 2.0),
+        Unary::Rsqrt => g * -0.5 * (y * y * y),
+        Unary::Exp => g * y,
+        Unary::Expm1 => g * (y + 1.0),
+        Unary::Log => g / x,
+        Unary::Log1p => g / (x + 1.0),
+        Unary::Sin => g * x.cos(),
+        Unary::Cos => g * -x.sin(),
+        Unary::Tanh => g * (1.0 - y * y),
+        Unary::Erf => (-(x * x)).exp() * FRAC_2_SQRT_PI * g,
+        Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc => zeros_like(g),
+        Unary::Sigmoid => g * (1.0 - y) * y,
+        Unary::Silu => {
+            let gate = x.sigmoid();
+            g * &gate * (x * (1.0 - &gate) + 1.0)
+        }
+        Unary::Relu => y.le(0.0).if_else(0.0, g),
+        Unary::Gelu => {
+            let below = ((x * FRAC_1_SQRT_2).erf() + 1.0) * 0.5;
+            g * (below + x * ((x * x * -0.5).exp() * (0.5 * ROOT)))
+        }
+        Unary::GeluTanh => {
+            const CUBIC: f32 = 0.044_715;
+            let square = x * x;
+            let tanh = (x * (&square * (ROOT * CUBIC) + ROOT)).tanh();
+            let steepness = square * (3.0 * ROOT * CUBIC) + ROOT;
+            g * 0.5 * (&tanh + 1.0 + x * (1.0 - &tanh * &tanh) * steepness)
+        }
+    }
+}
+
+pub(super) fn binary(op: Binary, [a, b]: [&Tensor; 2], y: &Tensor, g: &Tensor) -> [Tensor; 2] {
+    match op {
+        Binary::Add => [g.clone(), g.clone()],
+        Binary::Sub => [g.clone(), -g],
+        Binary::Mul => [g * b, g * a],
+        Binary::Div => [g / b, -g * (y / b)],
+        Binary::FloorDiv => [zeros_like(g), zeros_like(g)],
+        Binary::Remainder => [g.clone(), -g * a.floor_divide(b)],
+        Binary::Pow => {
+            let (a, b) = (a.distinct(), b.distinct());
+            let base = b.eq(0.0).if_else(0.0, g * (&b * a.pow(&b - 1.0)));
+            [base, g * (a.eq(0.0) * b.ge(0.0)).if_else(0.0, y * a.log())]
+        }
+        Binary::Maximum | Binary::Minimum => {
+            let shared = a.eq(b).if_else(g * 0.5, g);
+            let losses =
+                if op == Binary::Maximum { [a.lt(b), a.gt(b)] } else { [a.gt(b), a.lt(b)] };
+            losses.map(|lost| lost.if_else(0.0, &shared))
+        }
+    }
+}
+
+fn zeros_like(g: &Tensor) -> Tensor {
+    g.context.repeated_zero(g.sizes())
+}

@@ -1,0 +1,86 @@
+//! The rule of each op.
+//!
+//! A rule records the gradients of all float inputs. Those that nobody needs are never computed.
+
+use super::{attention, pointwise, products};
+use crate::graph::{Op, Reduction, Rotation};
+use crate::layout::Layout;
+use crate::{DType, Error, Result, Tensor, keepdim};
+
+/// The gradients of the leading inputs `x` of the node `y`, whose own gradient is `g`.
+pub(super) fn gradients(y: &Tensor, x: &[Tensor], g: &Tensor) -> Result<Vec<Option<Tensor>>> {
+    let node = &y.view.node;
+    let refuse = |what: String| {
+        Err(Error::Unsupported(format!("backward: {what} has no gradient, at {}", node.caller)))
+    };
+    let first = |gradient: Tensor| vec![Some(gradient)];
+    Ok(match node.op {
+        Op::Copy if y.dtype().is_quantized() => return refuse(format!("to({})", y.dtype())),
+        Op::Copy => first(g.clone()),
+        Op::Unview(ref layout) => first(g.deep_clone().with_layout(Layout::clone(layout))),
+        Op::Unary(op) => first(pointwise::unary(op, &x[0], y, g)),
+        Op::Binary(op) => pointwise::binary(op, [&x[0], &x[1]], y, g).map(Some).into(),
+        Op::Where => vec![None, Some(x[0].if_else(g, 0.0)), Some(x[0].if_else(0.0, g))],
+        Op::Reduce(op) => first(reduce(op, &x[0], y, g)),
+        Op::CumSum => {
+            let backwards = g.context.arange((g.size(1) - 1, -1, -1));
+            first(g.index_select(1, &backwards).cumsum(1).index_select(1, &backwards))
+        }
+        Op::Softmax { log: false } => first(y * (g - (g * y).sum(keepdim(-1)))),
+        Op::Softmax { log: true } => first(g - y.exp() * g.sum(keepdim(-1))),
+        Op::Normalize { centered, eps } => first(normalize(centered, eps, &x[0], y, g)),
+        Op::Gather { dim } => {
+            first(g.context.repeated_zero(x[0].sizes()).put("backward", dim, &x[1], g, true))
+        }
+        Op::Scatter { dim, add } => {
+            let base = if add { g.clone() } else { g.scatter(dim, &x[1], 0.0) };
+            vec![Some(base), None, Some(g.gather(dim, &x[1]))]
+        }
+        Op::Concat { dim } => {
+            let sizes = Vec::from_iter(x.iter().map(|part| part.size(dim)));
+            g.split_with_sizes(sizes, dim).into_iter().map(Some).collect()
+        }
+        Op::MatMul => products::matmul(&x[0], &x[1], g),
+        Op::ExpertMatMul => products::expert_matmul([&x[0], &x[1], &x[2]], g)?,
+        Op::Rope(ref rotation) => {
+            let frequencies = rotation.frequencies.iter().map(|frequency| -frequency).collect();
+            let back = Op::Rope(Rotation { frequencies, ..rotation.clone() });
+            first(Tensor::apply(back, DType::F32, g.sizes(), &[&g.contiguous_rows(), &x[1]]))
+        }
+        Op::Attention { scale, soft_cap, masked, bounded } => {
+            let (mask, bounds) = (masked.then(|| &x[3]), bounded.then(|| &x[x.len() - 1]));
+            let (q, k, v) = (&x[0], &x[1], &x[2]);
+            attention::Inputs { q, k, v, mask, bounds, scale, soft_cap }.gradients(y, g)
+        }
+        ref op => return refuse(format!("{op:?}")),
+    })
+}
+
+/// `x` is `[outer, len, inner]`.
+fn reduce(op: Reduction, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
+    let [outer, _, inner] = x.dims();
+    let [y, g] = [y, g].map(|reduced| reduced.reshaped(&[outer, 1, inner]));
+    let count = |flags: &Tensor| flags.float().sum(keepdim(1));
+    match op {
+        Reduction::Sum => g.broadcast(x.sizes()),
+        // Ties share the gradient.
+        Reduction::Max | Reduction::Min => {
+            let is_extreme = x.eq(&y);
+            g / count(&is_extreme) * is_extreme
+        }
+        // The product of the others, which dividing cannot give at a zero.
+        Reduction::Prod => {
+            let is_zero = x.eq(0.0);
+            let without_zeros = is_zero.if_else(1.0, x).prod(keepdim(1));
+            let at_zeros = count(&is_zero).eq(1.0).if_else(without_zeros, 0.0);
+            g * is_zero.if_else(at_zeros, y / x)
+        }
+    }
+}
+
+fn normalize(centered: bool, eps: f32, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
+    let center = |x: &Tensor| if centered { x - x.mean(keepdim(-1)) } else { x.clone() };
+    let x = center(x);
+    let scale = ((&x * &x).mean(keepdim(-1)) + eps).rsqrt();
+    (center(g) - y * (g * y).mean(keepdim(-1))) * scale
+}
