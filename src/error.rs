@@ -29,6 +29,10 @@ pub enum Error {
         size: usize,
     },
 
+    /// An op gave NaN or infinity while anomaly detection was on.
+    #[error("{0}")]
+    NonFinite(String),
+
     /// Memory could not be allocated.
     #[error("out of memory on {device}: {what}")]
     #[non_exhaustive]

@@ -34,7 +34,7 @@ pub use load_report::LoadReport;
 pub use tensor::Gradients;
 pub use tensor::{
     AttentionOptions, Axes, BackendScheduler, Context, Element, Int, KeepDim, OpTime, Pairing,
-    Profile, RopeConfig, Scalar, Shape, Steps, Tensor, TensorOrScalar, Yarn, keepdim,
+    PendingGraph, Profile, RopeConfig, Scalar, Shape, Steps, Tensor, TensorOrScalar, Yarn, keepdim,
 };
 
 /// This library's version, with the ggml and the backends that were linked. Meant for people.

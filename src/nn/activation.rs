@@ -1,6 +1,6 @@
 //! Activation functions as layers.
 
-use super::{Forward, Module};
+use super::{Forward, Module, trace};
 use crate::Tensor;
 
 /// An activation function as a layer.
@@ -22,14 +22,16 @@ pub enum Activation {
 }
 
 impl Forward for Activation {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
-        match self {
+        let output = match self {
             Self::Relu => x.relu(),
             Self::Gelu => x.gelu(),
             Self::GeluTanh => x.gelu_tanh(),
             Self::Silu => x.silu(),
             Self::Tanh => x.tanh(),
             Self::Sigmoid => x.sigmoid(),
-        }
+        };
+        trace::layer(self, x, output)
     }
 }

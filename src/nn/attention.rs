@@ -185,6 +185,6 @@ impl MultiheadAttention {
 
     #[track_caller]
     fn mix(&self, heads: &Tensor) -> Tensor {
-        self.out_proj.forward(&heads.transpose(-3, -2).flatten(-2, -1))
+        self.traced(self.out_proj.forward(&heads.transpose(-3, -2).flatten(-2, -1)))
     }
 }

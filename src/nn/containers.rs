@@ -5,7 +5,7 @@ use std::any::Any;
 use indexmap::IndexMap;
 
 use super::derived::{Field, Member, MemberMut, MemberRef};
-use super::{Forward, Module};
+use super::{Forward, Module, trace};
 use crate::Tensor;
 
 /// Layers that run one after the other. Their keys are their positions, as in PyTorch.
@@ -40,12 +40,13 @@ impl Sequential {
 }
 
 impl Forward for Sequential {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
-        let mut x = x.clone();
+        let mut output = x.clone();
         for layer in &self.0 {
-            x = layer.forward(&x);
+            output = layer.forward_contained(&output);
         }
-        x
+        trace::layer(self, x, output)
     }
 }
 

@@ -53,6 +53,7 @@ impl Default for Dropout {
 }
 
 impl Forward for Dropout {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         if !self.training || self.p == 0.0 {
             return x.clone();

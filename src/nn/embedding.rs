@@ -1,6 +1,6 @@
 //! The embedding layer.
 
-use super::{Forward, Module};
+use super::{Forward, Module, trace};
 use crate::{Context, Tensor};
 
 /// A table with a row for each index. An index past the table fails the evaluation.
@@ -21,7 +21,8 @@ impl Embedding {
 }
 
 impl Forward for Embedding {
+    #[track_caller]
     fn forward(&self, indices: &Tensor) -> Tensor {
-        indices.embedding(&self.weight)
+        trace::layer(self, indices, indices.embedding(&self.weight))
     }
 }

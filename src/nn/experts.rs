@@ -1,7 +1,7 @@
 //! The mixture-of-experts layer.
 
 use super::linear::initial;
-use super::{Activation, Forward, Linear, Module};
+use super::{Activation, Forward, Linear, Module, trace};
 use crate::{Context, Tensor};
 
 /// Gated feed-forward blocks, of which a router chooses a few for each token, as in Mixtral.
@@ -61,6 +61,7 @@ impl MixtureOfExperts {
 }
 
 impl Forward for MixtureOfExperts {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         // One row for each token keeps every step within what other devices can index.
         let rows = x.unsqueeze(0).flatten(0, -2);
@@ -71,6 +72,6 @@ impl Forward for MixtureOfExperts {
         let rows = rows.unsqueeze(1);
         let gate = self.activation.forward(&rows.expert_linear(&self.gate, &ids));
         let outputs = (gate * rows.expert_linear(&self.up, &ids)).expert_linear(&self.down, &ids);
-        (outputs * shares.unsqueeze(-1)).sum(1).view_as(x)
+        trace::layer(self, x, (outputs * shares.unsqueeze(-1)).sum(1).view_as(x))
     }
 }

@@ -1,6 +1,6 @@
 //! A transformer's feed-forward block.
 
-use super::{Activation, Forward, Linear, Module};
+use super::{Activation, Forward, Linear, Module, trace};
 use crate::{Context, Tensor};
 
 /// `down(act(up(x)))`, or with a gate `down(act(gate(x)) * up(x))`.
@@ -48,11 +48,12 @@ impl FeedForward {
 }
 
 impl Forward for FeedForward {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         let hidden = match &self.gate_proj {
             Some(gate) => self.activation.forward(&gate.forward(x)) * self.up_proj.forward(x),
             None => self.activation.forward(&self.up_proj.forward(x)),
         };
-        self.down_proj.forward(&hidden)
+        trace::layer(self, x, self.down_proj.forward(&hidden))
     }
 }

@@ -1,6 +1,6 @@
 //! The linear layer.
 
-use super::{Forward, Module};
+use super::{Forward, Module, trace};
 use crate::{Context, Shape, Tensor};
 
 /// `x @ weight.T + bias`, on the last dimension. The weight may be of any float or quantized type.
@@ -34,8 +34,9 @@ impl Linear {
 }
 
 impl Forward for Linear {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
-        x.linear(&self.weight, self.bias.as_ref())
+        trace::layer(self, x, x.linear(&self.weight, self.bias.as_ref()))
     }
 }
 

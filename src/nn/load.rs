@@ -1,49 +1,56 @@
-//! Loading a state dict into a module.
+//! Replacing a module's tensors: loading a state dict, and changing the storage type.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use super::StateDict;
 use super::derived::MemberMut;
 use super::module::slots;
-use crate::{Error, LoadReport, Result, Tensor};
+use crate::{DType, Error, LoadReport, Result, Tensor};
 
-pub(super) fn load(module: MemberMut<'_>, state: &StateDict) -> Result<()> {
+pub(super) fn load(module: MemberMut<'_>, state: &StateDict, strict: bool) -> Result<LoadReport> {
     let slots = slots(module);
     // What each group of tied fields is given, by the first of them that has a key.
     let mut given_to_tie = HashMap::new();
+    let mut report = LoadReport::default();
     for slot in &slots {
-        if let Some(given) = state.get(&slot.key) {
-            given.check_context(slot.tensor.context())?;
+        let Some(given) = state.get(&slot.key) else { continue };
+        given.check_context(slot.tensor.context())?;
+        if given.sizes() == slot.tensor.sizes() {
             given_to_tie.entry(slot.tensor.identity()).or_insert(given);
+        } else {
+            let shapes = (slot.tensor.sizes().to_vec(), given.sizes().to_vec());
+            report.misshapen.push((slot.key.clone(), shapes.0, shapes.1));
         }
     }
 
-    let (mut report, mut values) = (LoadReport::default(), Vec::new());
+    let mut values = Vec::new();
     for slot in &slots {
-        let own = state.get(&slot.key);
-        if let Some(given) = own.filter(|given| given.sizes() != slot.tensor.sizes()) {
-            report.misshapen.push((
-                slot.key.clone(),
-                slot.tensor.sizes().to_vec(),
-                given.sizes().to_vec(),
-            ));
-        }
-        match own.or(given_to_tie.get(&slot.tensor.identity()).copied()) {
-            Some(given) => values.push(given),
-            None => report.missing.push(slot.key.clone()),
-        }
+        values.push(match state.get(&slot.key) {
+            Some(given) => Some(given).filter(|given| given.sizes() == slot.tensor.sizes()),
+            None => {
+                let tied = given_to_tie.get(&slot.tensor.identity()).copied();
+                report.missing.extend(tied.is_none().then(|| slot.key.clone()));
+                tied
+            }
+        });
     }
     let known: HashSet<&str> = slots.iter().map(|slot| slot.key.as_str()).collect();
     report.unexpected =
         state.keys().filter(|key| !known.contains(key)).map(str::to_owned).collect();
-    if !report.is_empty() {
+    if strict && !report.is_empty() {
         return Err(Error::StateDict(report));
     }
 
+    // Fields that take one tensor stay tied, also where it has to be converted.
+    let mut converted = HashMap::new();
     for (slot, given) in slots.into_iter().zip(values) {
-        *slot.tensor = fitted(given, slot.tensor);
+        if let Some(given) = given {
+            let entry = converted.entry((given.identity(), slot.tensor.dtype()));
+            *slot.tensor = entry.or_insert_with(|| fitted(given, slot.tensor)).clone();
+        }
     }
-    Ok(())
+    Ok(report)
 }
 
 /// Floats keep their storage type. Anything else takes the dtype of the field, as in PyTorch.
@@ -53,4 +60,35 @@ fn fitted(given: &Tensor, field: &Tensor) -> Tensor {
         (false, true) => given.float(),
         (_, false) => given.to(field.dtype()),
     }
+}
+
+pub(super) fn convert(module: MemberMut<'_>, dtype: DType) -> Result<()> {
+    if !dtype.is_floating_point() || !dtype.is_writable() {
+        return Err(Error::InvalidArgument(format!("weights cannot be converted to {dtype}")));
+    }
+    let mut slots = slots(module);
+    slots.retain(|slot| {
+        let tensor = &slot.tensor;
+        let is_weight = !slot.is_buffer && tensor.dim() > 1;
+        tensor.dtype().is_floating_point()
+            && (dtype == DType::F32
+                || is_weight && tensor.size(-1).is_multiple_of(dtype.block_size()))
+    });
+
+    // One at a time, so that only one weight exists as F32 on the way.
+    let mut converted = HashMap::new();
+    for slot in &slots {
+        if let Entry::Vacant(entry) = converted.entry(slot.tensor.identity()) {
+            entry.insert(slot.tensor.to(dtype)).eval().map_err(|error| match error {
+                Error::InvalidArgument(why) => {
+                    Error::InvalidArgument(format!("{}: {why}", slot.key.escape_debug()))
+                }
+                other => other,
+            })?;
+        }
+    }
+    for slot in slots {
+        *slot.tensor = converted[&slot.tensor.identity()].clone();
+    }
+    Ok(())
 }

@@ -25,6 +25,7 @@
 
 mod activation;
 mod attention;
+mod compare;
 mod containers;
 #[doc(hidden)]
 pub mod derived;
@@ -39,13 +40,19 @@ mod load;
 mod modes;
 mod module;
 mod norm;
+pub(crate) mod pattern;
 mod placement;
+mod remap;
 mod rotary;
 mod state_dict;
+mod summary;
+mod table;
+mod trace;
 mod tree;
 
 pub use activation::Activation;
 pub use attention::MultiheadAttention;
+pub use compare::{Comparison, compare};
 pub use containers::{ModuleDict, Sequential};
 pub use dropout::Dropout;
 pub use embedding::Embedding;

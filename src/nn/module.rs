@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use super::StateDict;
 use super::derived::{Field, Member, MemberMut, MemberRef, Named};
-use crate::{Backend, Result, Tensor};
+use crate::{Backend, DType, LoadReport, Result, Tensor};
 
 /// Something that holds weights. Implement it with `#[derive(Module)]`.
 ///
@@ -53,7 +53,45 @@ pub trait Module: Field + Any + Send + Sync {
     /// On any missing, unexpected or misshapen key the module is left unchanged, and
     /// [`Error::StateDict`](crate::Error::StateDict) lists them all.
     fn load_state_dict(&mut self, state: &StateDict) -> Result<()> {
-        super::load::load(self.member_mut(false), state)
+        super::load::load(self.member_mut(false), state, true).map(drop)
+    }
+
+    /// Loads the keys that fit, and returns those that do not, like PyTorch's `strict=False`.
+    ///
+    /// A field whose key is missing or misshapen keeps its tensor.
+    fn load_state_dict_lenient(&mut self, state: &StateDict) -> Result<LoadReport> {
+        super::load::load(self.member_mut(false), state, false)
+    }
+
+    /// Stores the weight matrices as `dtype`, such as F16 or Q8_0, and keeps ties.
+    ///
+    /// Vectors, buffers and matrices whose rows are not whole blocks stay as they are, except that
+    /// F32 converts every float. After an error the module is unchanged.
+    ///
+    /// ```
+    /// use ggml_torch::nn::{Linear, Module};
+    /// use ggml_torch::{Context, DType};
+    ///
+    /// let mut layer = Linear::new(&Context::cpu()?, 64, 8);
+    /// layer.to(DType::Q8_0)?;
+    /// assert_eq!(layer.weight.dtype(), DType::Q8_0);
+    /// # Ok::<(), ggml_torch::Error>(())
+    /// ```
+    fn to(&mut self, dtype: DType) -> Result<()> {
+        super::load::convert(self.member_mut(false), dtype)
+    }
+
+    /// Has [`compare`](super::compare()) check `output` under this module's path: end a `forward`
+    /// with it. Built-in layers do so already. At other times it only returns `output`.
+    fn traced(&self, output: Tensor) -> Tensor {
+        super::trace::called(self, None, output)
+    }
+
+    /// A table of every tensor's key, shape, dtype, parameters and bytes, with their totals.
+    ///
+    /// Tied tensors count once. Nothing is evaluated.
+    fn summary(&self) -> String {
+        super::summary::summary(self.member(false))
     }
 
     /// Moves every parameter and buffer to `backend`, which must be one of their context's.
@@ -100,8 +138,15 @@ pub trait Module: Field + Any + Send + Sync {
 /// A module that maps one tensor to another. A layer with more inputs has an inherent `forward`.
 pub trait Forward: Module {
     /// Records the module's ops on `x`.
-    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor;
+
+    /// For containers: a call through `dyn Forward` that still knows the user's line. On `forward`
+    /// itself, `track_caller` would hide the lines inside every implementation.
+    #[doc(hidden)]
+    #[track_caller]
+    fn forward_contained(&self, x: &Tensor) -> Tensor {
+        super::trace::layer(self, x, self.forward(x))
+    }
 }
 
 /// A field that holds a tensor.

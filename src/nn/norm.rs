@@ -1,6 +1,6 @@
 //! Layers that normalize the last dimensions.
 
-use super::{Forward, Module};
+use super::{Forward, Module, trace};
 use crate::{Context, Shape, Tensor};
 
 /// [`Tensor::layer_norm`] with a learned weight and bias.
@@ -37,8 +37,10 @@ impl LayerNorm {
 }
 
 impl Forward for LayerNorm {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
-        x.layer_norm(self.weight.sizes(), Some(&self.weight), self.bias.as_ref(), self.eps)
+        let (weight, bias) = (&self.weight, self.bias.as_ref());
+        trace::layer(self, x, x.layer_norm(weight.sizes(), Some(weight), bias, self.eps))
     }
 }
 
@@ -66,7 +68,8 @@ impl RMSNorm {
 }
 
 impl Forward for RMSNorm {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
-        x.rms_norm(self.weight.sizes(), Some(&self.weight), self.eps)
+        trace::layer(self, x, x.rms_norm(self.weight.sizes(), Some(&self.weight), self.eps))
     }
 }

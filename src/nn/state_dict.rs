@@ -6,6 +6,7 @@ use std::ops::Index;
 use indexmap::IndexMap;
 
 use crate::Tensor;
+use crate::load_report::did_you_mean;
 
 /// Tensors by key, in the order in which they were inserted.
 #[derive(Clone, Default)]
@@ -61,7 +62,7 @@ impl Index<&str> for StateDict {
     fn index(&self, key: &str) -> &Tensor {
         match self.get(key) {
             Some(tensor) => tensor,
-            None => panic!("the state dict has no key {key:?}"),
+            None => panic!("the state dict has no key {key:?}{}", did_you_mean(key, self.keys())),
         }
     }
 }

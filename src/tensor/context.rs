@@ -1,6 +1,7 @@
 //! What tensors share: where they are evaluated, and the random generator.
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use rand::{RngCore, SeedableRng};
@@ -29,6 +30,7 @@ struct Shared {
     scheduler: BackendScheduler,
     leaves: Mutex<Vec<Weak<Node>>>,
     seeds: Mutex<Pcg64Mcg>,
+    detects_anomalies: AtomicBool,
 }
 
 impl Context {
@@ -43,6 +45,7 @@ impl Context {
             scheduler,
             leaves: Mutex::default(),
             seeds: Mutex::new(Pcg64Mcg::from_os_rng()),
+            detects_anomalies: AtomicBool::new(false),
         }))
     }
 
@@ -63,6 +66,27 @@ impl Context {
     /// Makes the random tensors that follow repeatable. They are not PyTorch's for the same seed.
     pub fn manual_seed(&self, seed: u64) {
         *lock(&self.0.seeds) = Pcg64Mcg::seed_from_u64(seed);
+    }
+
+    /// Makes evaluation stop at the first op that gives NaN or infinity, with an
+    /// [`Error::NonFinite`](crate::Error) that names the op and the line that called it.
+    ///
+    /// An infinity that is only passed on, as a mask's is, does not count. Ops then run one at a
+    /// time, which is slow.
+    ///
+    /// ```
+    /// let ctx = ggml_torch::Context::cpu()?;
+    /// ctx.set_detect_anomaly(true);
+    /// let error = (ctx.ones(3) - 2.0).sqrt().sum(..).eval().unwrap_err();
+    /// assert!(error.to_string().starts_with("sqrt f32 [3] gave NaN at "));
+    /// # Ok::<(), ggml_torch::Error>(())
+    /// ```
+    pub fn set_detect_anomaly(&self, enabled: bool) {
+        self.0.detects_anomalies.store(enabled, Ordering::Relaxed);
+    }
+
+    pub(super) fn detects_anomalies(&self) -> bool {
+        self.0.detects_anomalies.load(Ordering::Relaxed)
     }
 
     /// Computes several tensors in one run, so that they share the work that they have in common.

@@ -1,5 +1,6 @@
 //! [`Tensor`] and [`Context`], with one file for each family of ops.
 
+mod anomaly;
 mod args;
 mod arithmetic;
 mod attention;
@@ -16,6 +17,7 @@ mod join;
 mod linalg;
 mod normalize;
 mod operators;
+mod pending_graph;
 mod placement;
 mod pointwise;
 mod profile;
@@ -24,6 +26,7 @@ mod reduce;
 mod rope;
 mod scheduler;
 mod sort;
+pub(crate) mod trace;
 mod views;
 
 use std::hash::Hash;
@@ -33,6 +36,7 @@ pub use attention::AttentionOptions;
 pub use autograd::Gradients;
 pub use context::Context;
 pub use element::Element;
+pub use pending_graph::PendingGraph;
 pub use profile::{OpTime, Profile};
 pub use rope::{Pairing, RopeConfig, Yarn};
 pub use scheduler::{BackendScheduler, Evaluation};

@@ -132,6 +132,9 @@ impl BackendScheduler {
         if roots.is_empty() {
             return Ok(());
         }
+        if tensors[0].context.detects_anomalies() {
+            return tensors[0].context.run_checked(&roots, request);
+        }
         let callback = lock(&self.callback).clone();
         if let Some(callback) = callback {
             show_ops(&roots, &tensors[0].context, &*callback)?;

@@ -1,0 +1,117 @@
+use ggml_torch::nn::{Embedding, Forward, Linear, Module, StateDict};
+use ggml_torch::{Context, DType, Error, Tensor};
+
+use crate::{context, panic_message, values};
+
+#[derive(Module)]
+struct Tied {
+    embed: Embedding,
+    output: Linear,
+    #[module(buffer)]
+    positions: Tensor,
+}
+
+fn tied(ctx: &Context) -> Tied {
+    let (embed, mut output) = (Embedding::new(ctx, 5, 32), Linear::new(ctx, 32, 5));
+    output.weight = embed.weight.clone();
+    Tied { embed, output, positions: ctx.arange(3) }
+}
+
+#[test]
+fn a_strict_load_reports_everything_and_changes_nothing() {
+    let ctx = context();
+    let mut model = tied(&ctx);
+    let before = values(&model.embed.weight);
+    let state = StateDict::from_iter([
+        ("embed.weight", ctx.ones((5, 32))),
+        ("output.weight", ctx.ones((32, 5))),
+        ("outptu.bias", ctx.ones(5)),
+        ("\u{1b}[2J", ctx.ones(1)),
+    ]);
+    let Err(Error::StateDict(report)) = model.load_state_dict(&state) else { panic!("it loaded") };
+    let expected = "\
+2 missing, 2 unexpected, 1 misshapen
+  missing: output.bias (did you mean outptu.bias?)
+  missing: positions
+  unexpected: outptu.bias
+  unexpected: \\u{1b}[2J
+  misshapen: output.weight is [32, 5], not [5, 32] (is it transposed?)";
+    assert_eq!(report.to_string(), expected);
+    assert_eq!(values(&model.embed.weight), before);
+
+    assert_eq!(model.load_state_dict_lenient(&state).unwrap(), report);
+    assert_eq!(values(&model.embed.weight), [1.0; 160]);
+    assert_eq!(values(&model.output.weight), before);
+
+    let foreign = tied(&context()).state_dict();
+    assert!(model.load_state_dict(&foreign).unwrap_err().to_string().contains("another context"));
+}
+
+#[test]
+fn a_missing_prefix_is_suggested() {
+    let ctx = context();
+    let mut layer = Linear::new(&ctx, 2, 2);
+    let state = layer.state_dict().rename("", "model.language_model.layers.0.proj").unwrap();
+    let message = layer.load_state_dict(&state).unwrap_err().to_string();
+    assert!(message.contains("bias (did you mean model.language_model.layers.0.proj.bias?)"));
+    assert!(panic_message(|| layer.state_dict()["wieght"].dim()).contains("did you mean weight?"));
+}
+
+#[test]
+fn a_tied_field_follows_unless_it_has_its_own_key() {
+    let ctx = context();
+    for absent in ["output.weight", "embed.weight"] {
+        for dtype in [DType::F32, DType::Q8_0, DType::I32] {
+            let (mut model, mut state) = (tied(&ctx), tied(&ctx).state_dict());
+            for key in ["output.weight", "embed.weight"] {
+                state.insert(key, ctx.full((5, 32), 127.0).to(dtype));
+            }
+            state.remove(absent);
+            model.load_state_dict(&state).unwrap();
+            assert_eq!(values(&model.embed.weight), [127.0; 160]);
+            assert_eq!(values(&model.output.weight), [127.0; 160]);
+            assert_eq!(model.parameters().len(), 2, "the table is stored once");
+        }
+    }
+
+    let (mut model, mut state) = (tied(&ctx), tied(&ctx).state_dict());
+    state.insert("output.weight", ctx.ones((5, 32)));
+    model.load_state_dict(&state).unwrap();
+    assert_eq!(model.parameters().len(), 3);
+    assert_eq!(values(&model.embed.weight), values(&state["embed.weight"]));
+}
+
+#[test]
+fn floats_keep_their_storage_type_and_integers_take_the_fields() {
+    let ctx = context();
+    let (mut model, mut state) = (tied(&ctx), tied(&ctx).state_dict());
+    state.insert("output.bias", ctx.ones(5).to(DType::BF16));
+    state.insert("positions", ctx.arange(4..7).to(DType::I32));
+    model.load_state_dict(&state).unwrap();
+    assert_eq!(model.output.bias.unwrap().dtype(), DType::BF16);
+    assert_eq!(model.positions.dtype(), DType::I64);
+    assert_eq!(values(&model.positions), [4.0, 5.0, 6.0]);
+}
+
+#[test]
+fn one_call_converts_the_matrices() {
+    let ctx = context();
+    let mut model = tied(&ctx);
+    let run = |model: &Tied| model.output.forward(&model.embed.forward(&model.positions));
+    let dtypes = |model: &Tied| Vec::from_iter(model.state_dict().iter().map(|(_, x)| x.dtype()));
+    let exact = run(&model);
+
+    model.to(DType::Q4_K).unwrap();
+    assert_eq!(model.embed.weight.dtype(), DType::F32, "rows of 32 are not blocks of 256");
+    model.to(DType::Q8_0).unwrap();
+    assert_eq!(dtypes(&model), [DType::Q8_0, DType::Q8_0, DType::F32, DType::I64]);
+    assert_eq!(model.parameters().len(), 2);
+    approx::assert_abs_diff_eq!(run(&model), exact, epsilon = 0.3);
+    model.to(DType::F32).unwrap();
+    assert_eq!(dtypes(&model), [DType::F32, DType::F32, DType::F32, DType::I64]);
+
+    assert!(model.to(DType::I32).is_err());
+    model.output.weight = ctx.full((5, 32), f32::NAN);
+    assert!(model.to(DType::Q8_0).unwrap_err().to_string().starts_with("output.weight: "));
+    assert_eq!(model.embed.weight.dtype(), DType::F32);
+}
