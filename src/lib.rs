@@ -36,6 +36,7 @@ pub use tensor::{
     AttentionOptions, Axes, BackendScheduler, Context, Element, Int, KeepDim, OpTime, Pairing,
     PendingGraph, Profile, RopeConfig, Scalar, Shape, Steps, Tensor, TensorOrScalar, Yarn, keepdim,
 };
+pub use tensor::{ConvOptions, CrossEntropyOptions, Indexer, PoolOptions, Reduction};
 
 /// This library's version, with the ggml and the backends that were linked. Meant for people.
 pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("GGML_TORCH_ENGINE"), ")");

@@ -37,6 +37,18 @@ pub(super) fn exp(x: f32) -> f32 {
 
 #[inline(always)]
 pub(super) fn ln(x: f32) -> f32 {
+    logarithm(x, LN_2, 1.0)
+}
+
+/// Exact for powers of two.
+#[inline(always)]
+pub(super) fn log2(x: f32) -> f32 {
+    logarithm(x, 1.0, LOG2_E)
+}
+
+/// In the base in which 2 and e have the given logarithms.
+#[inline(always)]
+fn logarithm(x: f32, of_two: f32, of_e: f32) -> f32 {
     let subnormal = x < f32::MIN_POSITIVE;
     let bits = pick(subnormal, x * (1 << 23) as f32, x).to_bits();
     // x is 2^power times a mantissa between the roots of a half and of two.
@@ -44,7 +56,7 @@ pub(super) fn ln(x: f32) -> f32 {
     let mantissa = f32::from_bits(bits.wrapping_sub((power as u32) << 23));
     let s = (mantissa - 1.0) / (mantissa + 1.0);
     let series = s * polynomial(s * s, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]);
-    let ordinary = (power as f32 - pick(subnormal, 23.0, 0.0)).mul_add(LN_2, series);
+    let ordinary = (power as f32 - pick(subnormal, 23.0, 0.0)).mul_add(of_two, series * of_e);
     let special = pick(x == 0.0, f32::NEG_INFINITY, pick(x < 0.0, f32::NAN, x));
     pick((x > 0.0) & (x < f32::INFINITY), ordinary, special)
 }

@@ -19,6 +19,18 @@ pub enum Activation {
     Tanh,
     /// [`Tensor::sigmoid`].
     Sigmoid,
+    /// [`Tensor::leaky_relu`] with its slope.
+    LeakyRelu(f32),
+    /// [`Tensor::elu`] with its alpha.
+    Elu(f32),
+    /// [`Tensor::softplus`].
+    Softplus,
+    /// [`Tensor::mish`].
+    Mish,
+    /// [`Tensor::hardsigmoid`].
+    Hardsigmoid,
+    /// [`Tensor::hardswish`].
+    Hardswish,
 }
 
 impl Forward for Activation {
@@ -31,7 +43,23 @@ impl Forward for Activation {
             Self::Silu => x.silu(),
             Self::Tanh => x.tanh(),
             Self::Sigmoid => x.sigmoid(),
+            Self::LeakyRelu(slope) => x.leaky_relu(*slope),
+            Self::Elu(alpha) => x.elu(*alpha),
+            Self::Softplus => x.softplus(),
+            Self::Mish => x.mish(),
+            Self::Hardsigmoid => x.hardsigmoid(),
+            Self::Hardswish => x.hardswish(),
         };
         trace::layer(self, x, output)
+    }
+}
+
+/// A layer that returns its input, to stand where another may be left out.
+#[derive(Clone, Copy, Debug, Default, Module)]
+pub struct Identity;
+
+impl Forward for Identity {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        x.clone()
     }
 }

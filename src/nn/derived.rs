@@ -99,4 +99,5 @@ macro_rules! without_weights {
 
 without_weights!(|value| Member::Setting(value); bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize);
 without_weights!(|value| Member::Setting(value); f32, f64, String, &'static str, DType, Pairing);
+without_weights!(|value| Member::Setting(value); crate::ConvOptions, crate::PoolOptions);
 without_weights!(|_| Member::Nothing; AttentionOptions, Context, RopeConfig);

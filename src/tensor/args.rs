@@ -38,6 +38,9 @@ pub(crate) mod sealed {
     pub trait Axes {
         /// The dimensions, of which none means all, and whether to keep them.
         fn axes(self) -> (Ints, bool);
+
+        /// For the few ops that, in PyTorch, take an empty list as no dimension at all.
+        fn is_empty_list(&self) -> bool;
     }
 
     pub trait Scalar: Copy {
@@ -160,6 +163,10 @@ impl<S: Shape> sealed::Axes for S {
     fn axes(self) -> (Ints, bool) {
         (self.ints(), false)
     }
+
+    fn is_empty_list(&self) -> bool {
+        self.ints().is_empty()
+    }
 }
 
 impl Axes for RangeFull {}
@@ -167,12 +174,20 @@ impl sealed::Axes for RangeFull {
     fn axes(self) -> (Ints, bool) {
         (Ints::new(), false)
     }
+
+    fn is_empty_list(&self) -> bool {
+        false
+    }
 }
 
 impl<A: Axes> Axes for KeepDim<A> {}
 impl<A: Axes> sealed::Axes for KeepDim<A> {
     fn axes(self) -> (Ints, bool) {
         (self.0.axes().0, true)
+    }
+
+    fn is_empty_list(&self) -> bool {
+        self.0.is_empty_list()
     }
 }
 

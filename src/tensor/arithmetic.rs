@@ -1,6 +1,6 @@
 //! Elementwise arithmetic on two operands, which broadcast and promote as in PyTorch.
 
-use super::args::Value;
+use super::args::{Number, Value};
 use super::promote::{common_sizes, working_dtype};
 use super::{Scalar, Tensor, TensorOrScalar};
 use crate::DType;
@@ -52,7 +52,38 @@ impl Tensor {
     /// `self` to the power of `exponent`.
     #[track_caller]
     pub fn pow(&self, exponent: impl TensorOrScalar) -> Self {
-        self.binary("pow", Binary::Pow, exponent.value())
+        self.power(exponent.value())
+    }
+
+    #[track_caller]
+    fn power(&self, exponent: Value) -> Self {
+        let Value::Scalar(number) = exponent else {
+            return self.binary("pow", Binary::Pow, exponent);
+        };
+        if !self.dtype().is_floating_point() && number.dtype() != DType::F32 {
+            assert!(number.to_i64() >= 0, "pow: integers cannot have a negative exponent");
+            return self.binary("pow", Binary::Pow, exponent);
+        }
+        // PyTorch takes the same short cuts, which shows at the infinities.
+        let x = self.float();
+        match number.to_f64() {
+            1.0 => x,
+            2.0 => x.square(),
+            3.0 => x.square() * x,
+            0.5 => x.sqrt(),
+            -0.5 => x.rsqrt(),
+            -1.0 => x.reciprocal(),
+            _ => x.binary("pow", Binary::Pow, exponent),
+        }
+    }
+
+    /// `self + weight * (end - self)`, exact at both ends.
+    #[track_caller]
+    pub fn lerp(&self, end: &Self, weight: impl TensorOrScalar) -> Self {
+        let (start, end, weight) = (self.floats_only("lerp"), end.float(), weight.value());
+        let weight = weight.conform(DType::F32, weight.sizes(), self);
+        let is_near = weight.abs().lt(0.5);
+        is_near.if_else(&start, &end) + is_near.if_else(&weight, &weight - 1) * (end - start)
     }
 
     /// The larger of each two elements, or NaN if either is.
@@ -68,13 +99,25 @@ impl Tensor {
     }
 
     /// Limits the values to `min` from below, and then to `max` from above.
-    ///
-    /// For one limit alone, use [`maximum`](Self::maximum) or [`minimum`](Self::minimum).
     #[track_caller]
     pub fn clamp(&self, min: impl TensorOrScalar, max: impl TensorOrScalar) -> Self {
         let (min, max) = (min.value(), max.value());
         let raised = self.binary("clamp", Binary::Maximum, min.clone());
         raised.binary("clamp", Binary::Minimum, max.clone()).as_clamp(self, [&min, &max])
+    }
+
+    /// Limits the values to `min` from below.
+    #[track_caller]
+    pub fn clamp_min(&self, min: impl TensorOrScalar) -> Self {
+        let (min, max) = (min.value(), Value::Scalar(Number::Float(f64::INFINITY)));
+        self.binary("clamp", Binary::Maximum, min.clone()).as_clamp(self, [&min, &max])
+    }
+
+    /// Limits the values to `max` from above.
+    #[track_caller]
+    pub fn clamp_max(&self, max: impl TensorOrScalar) -> Self {
+        let (min, max) = (Value::Scalar(Number::Float(f64::NEG_INFINITY)), max.value());
+        self.binary("clamp", Binary::Minimum, max.clone()).as_clamp(self, [&min, &max])
     }
 
     #[track_caller]

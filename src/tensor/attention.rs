@@ -70,13 +70,25 @@ impl AttentionOptions {
         ends: &[usize],
         queries: usize,
     ) -> Tensor {
+        self.ranges_from(context, ends, queries, |end| end - queries as i64)
+    }
+
+    /// `first_position` gives the position of a row's first query from the number of its keys.
+    #[track_caller]
+    fn ranges_from(
+        &self,
+        context: &Context,
+        ends: &[usize],
+        queries: usize,
+        first_position: impl Fn(i64) -> i64,
+    ) -> Tensor {
         assert!(ends.iter().all(|&end| end <= i32::MAX as usize), "attention: 2^31 keys or more");
         let behind =
             self.window.map_or(i64::from(i32::MAX), |size| size.min(i32::MAX as usize) as i64) - 1;
         let ahead = if self.causal == Some(true) { 0 } else { behind };
         let mut bounds = Vec::with_capacity(2 * ends.len() * queries);
         for end in ends.iter().map(|&end| end as i64) {
-            for position in end - queries as i64..end {
+            for position in (first_position(end)..).take(queries) {
                 bounds.extend(
                     [position - behind, position + ahead + 1]
                         .map(|bound| bound.clamp(0, end) as i32),
@@ -113,6 +125,35 @@ impl Tensor {
             None
         };
         self.attend(key, value, options, &[keys], ranges.as_ref())
+    }
+
+    /// `F.scaled_dot_product_attention`, with `enable_gqa=True`.
+    ///
+    /// It differs from [`flash_attention`](Self::flash_attention) in one thing: the first query
+    /// stands at the position of the **first** key, as with PyTorch's `is_causal`. That matters only
+    /// to `causal`, `window` and `alibi`, and only if there are not as many queries as keys.
+    #[track_caller]
+    pub fn scaled_dot_product_attention(
+        &self,
+        key: &Self,
+        value: &Self,
+        options: &AttentionOptions,
+    ) -> Self {
+        let heads = |x: &Self| if x.dim() > 2 { x.size(-3) } else { 1 };
+        let kv_heads = heads(key).max(heads(value));
+        let spread = |x: &Self| match x.dim() {
+            2.. if heads(x) == 1 && kv_heads > 1 => {
+                let outer = &x.sizes()[..x.dim().saturating_sub(3)];
+                x.broadcast(&[outer, &[kv_heads, x.size(-2), x.size(-1)]].concat())
+            }
+            _ => x.clone(),
+        };
+        let [query, key, value] = [self, key, value].map(spread);
+        let (_, [_, _, queries, keys]) = query.attention_sizes(&key, &value);
+        let is_bounded = options.causal == Some(true) || options.window.is_some();
+        let ranges =
+            is_bounded.then(|| options.ranges_from(&self.context, &[keys], queries, |_| 0));
+        query.attend(&key, &value, options, &[queries], ranges.as_ref())
     }
 
     /// The batch sizes, and then the heads, the heads of the keys, the queries and the keys.

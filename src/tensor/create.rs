@@ -82,6 +82,12 @@ impl Context {
         self.scalar(value, value.dtype()).broadcast(&must(checked_sizes("full", &shape.ints())))
     }
 
+    /// The F32 identity matrix.
+    #[track_caller]
+    pub fn eye(&self, size: usize) -> Tensor {
+        self.ones(size).diag(0)
+    }
+
     /// Evenly spaced values up to but without the end: I64 for integers, and otherwise F32.
     ///
     /// ```
@@ -164,6 +170,27 @@ impl Context {
     #[track_caller]
     pub(super) fn stored(&self, dtype: DType, sizes: &[usize], storage: Storage) -> Tensor {
         Tensor { view: Node::stored(dtype, sizes, storage), context: self.clone() }
+    }
+}
+
+impl Tensor {
+    /// Zeros with this tensor's shape and dtype, or F32 if that is quantized.
+    #[track_caller]
+    pub fn zeros_like(&self) -> Self {
+        self.full_like(0)
+    }
+
+    /// Ones with this tensor's shape and dtype, or F32 if that is quantized.
+    #[track_caller]
+    pub fn ones_like(&self) -> Self {
+        self.full_like(1)
+    }
+
+    /// `value` repeated with this tensor's shape and dtype, or F32 if that is quantized.
+    #[track_caller]
+    pub fn full_like(&self, value: impl Scalar) -> Self {
+        let dtype = if self.dtype().is_quantized() { DType::F32 } else { self.dtype() };
+        self.context.scalar(value.number(), dtype).broadcast(self.sizes())
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Indices are I32 or I64. One that is negative or too large fails the evaluation.
 
-use super::args::Value;
+use super::args::{Number, Value};
 use super::promote::working_dtype;
 use super::{Int, Tensor, TensorOrScalar};
 use crate::DType;
@@ -59,6 +59,44 @@ impl Tensor {
     #[track_caller]
     pub fn scatter_add(&self, dim: impl Int, index: &Self, source: &Self) -> Self {
         self.scatter_value("scatter_add", dim.int(), index, Value::Tensor(source.clone()), true)
+    }
+
+    /// A copy with slice `i` of `source` added to slice `index[i]`, both along `dim`.
+    #[track_caller]
+    pub fn index_add(&self, dim: impl Int, index: &Self, source: &Self) -> Self {
+        self.put_slices("index_add", dim.int(), index, source, true)
+    }
+
+    /// A copy in which slice `index[i]` is slice `i` of `source`, both along `dim`.
+    #[track_caller]
+    pub fn index_copy(&self, dim: impl Int, index: &Self, source: &Self) -> Self {
+        self.put_slices("index_copy", dim.int(), index, source, false)
+    }
+
+    #[track_caller]
+    fn put_slices(&self, op: &str, dim: i64, index: &Self, source: &Self, add: bool) -> Self {
+        let (axis, x, slices) = (self.axis(op, dim), self.at_least_1d(), source.at_least_1d());
+        assert!(
+            index.dim() <= 1 && index.along(axis, x.sizes()).sizes() == slices.sizes(),
+            "{op}: an index of {:?} and a source of {:?} do not fit dimension {dim} of {:?}",
+            index.sizes(),
+            source.sizes(),
+            self.sizes()
+        );
+        x.put(op, axis, &index.along(axis, x.sizes()), &slices, add).reshaped(self.sizes())
+    }
+
+    /// `F.one_hot`: I64 `[.., classes]`, with a 1 at each index and 0 elsewhere.
+    #[track_caller]
+    pub fn one_hot(&self, classes: usize) -> Self {
+        let zeros = self.context.zeros_of(DType::I64, &[self.sizes(), &[classes]].concat());
+        zeros.scatter_value(
+            "one_hot",
+            -1,
+            &self.unsqueeze(-1),
+            Value::Scalar(Number::Int(1)),
+            false,
+        )
     }
 
     /// A copy in which row `indices[i]` of each matrix is row `i` of `rows`.

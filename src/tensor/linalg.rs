@@ -37,6 +37,41 @@ impl Tensor {
         self.add_to_product("addmm", a.mm(b))
     }
 
+    /// The products of two batches of matrices, `[b, m, k]` and `[b, k, n]`.
+    #[track_caller]
+    pub fn bmm(&self, other: &Self) -> Self {
+        let (a, b) = (self.sizes(), other.sizes());
+        let fits = a.len() == 3 && b.len() == 3 && a[0] == b[0];
+        assert!(fits, "bmm: shapes {a:?} and {b:?} are not equal batches of matrices");
+        must(self.product("bmm", other))
+    }
+
+    /// `self + a.bmm(b)`, where `self` broadcasts to the product.
+    #[track_caller]
+    pub fn baddbmm(&self, a: &Self, b: &Self) -> Self {
+        self.add_to_product("baddbmm", a.bmm(b))
+    }
+
+    /// The inner product of two vectors.
+    #[track_caller]
+    pub fn dot(&self, other: &Self) -> Self {
+        self.check_vectors("dot", other);
+        must(self.product("dot", other))
+    }
+
+    /// The matrix of the products of each element of one vector with each of another.
+    #[track_caller]
+    pub fn outer(&self, other: &Self) -> Self {
+        self.check_vectors("outer", other);
+        self.unsqueeze(1) * other
+    }
+
+    #[track_caller]
+    fn check_vectors(&self, op: &str, other: &Self) {
+        let (a, b) = (self.sizes(), other.sizes());
+        assert!(a.len() == 1 && b.len() == 1, "{op}: shapes {a:?} and {b:?} are not both vectors");
+    }
+
     /// `F.linear`: `self` times the transposed `weight`, which is `[out, in]`, plus `bias`.
     #[track_caller]
     pub fn linear(&self, weight: &Self, bias: Option<&Self>) -> Self {

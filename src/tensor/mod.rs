@@ -1,5 +1,6 @@
 //! [`Tensor`] and [`Context`], with one file for each family of ops.
 
+mod activation;
 mod anomaly;
 mod args;
 mod arithmetic;
@@ -7,25 +8,34 @@ mod attention;
 mod autograd;
 mod compare;
 mod context;
+mod conv;
 mod convert;
 mod create;
+mod data_dependent;
 mod display;
+mod einsum;
 mod element;
 mod equality;
 mod index;
 mod join;
 mod linalg;
+mod logic;
+mod loss;
 mod normalize;
 mod operators;
 mod pending_graph;
 mod placement;
 mod pointwise;
+mod pool;
 mod profile;
 mod promote;
+mod rearrange;
 mod reduce;
 mod rope;
 mod scheduler;
 mod sort;
+mod statistics;
+mod subscript;
 pub(crate) mod trace;
 mod views;
 
@@ -35,11 +45,17 @@ pub use args::{Axes, Int, KeepDim, Scalar, Shape, Steps, TensorOrScalar, keepdim
 pub use attention::AttentionOptions;
 pub use autograd::Gradients;
 pub use context::Context;
+pub use conv::ConvOptions;
 pub use element::Element;
+pub use loss::{CrossEntropyOptions, Reduction};
 pub use pending_graph::PendingGraph;
+pub use pool::PoolOptions;
 pub use profile::{OpTime, Profile};
 pub use rope::{Pairing, RopeConfig, Yarn};
 pub use scheduler::{BackendScheduler, Evaluation};
+pub use subscript::Indexer;
+
+pub(crate) use conv::each_dim;
 
 use crate::backend::Storage;
 use crate::graph::{Node, Op, Operand};

@@ -58,6 +58,54 @@ impl Tensor {
         )
     }
 
+    /// `F.group_norm` of `[batch, channels, ..]`: zero mean and unit variance within each group of
+    /// channels, then times `weight` and plus `bias`, which have one value for each channel.
+    #[track_caller]
+    pub fn group_norm(
+        &self,
+        groups: usize,
+        weight: Option<&Self>,
+        bias: Option<&Self>,
+        eps: f32,
+    ) -> Self {
+        let (op, sizes) = ("group_norm", self.sizes());
+        let fits = sizes.len() >= 2 && groups > 0 && sizes[1].is_multiple_of(groups);
+        assert!(fits, "{op}: the channels of shape {sizes:?} do not make {groups} groups");
+        let width = sizes[1..].iter().product::<usize>() / groups;
+        let rows = self.floats_only(op).reshaped(&[sizes[0], groups, width]);
+        let mut result = rows.layer_norm(width, None, None, eps).reshaped(sizes);
+        if let Some(weight) = weight {
+            result *= weight.per_channel(op, sizes);
+        }
+        if let Some(bias) = bias {
+            result += bias.per_channel(op, sizes);
+        }
+        result
+    }
+
+    /// `F.batch_norm` of `[batch, channels, ..]` at inference, with a given mean and variance.
+    #[track_caller]
+    pub fn batch_norm(
+        &self,
+        mean: &Self,
+        var: &Self,
+        weight: Option<&Self>,
+        bias: Option<&Self>,
+        eps: f32,
+    ) -> Self {
+        let (op, sizes) = ("batch_norm", self.sizes());
+        assert!(sizes.len() >= 2, "{op}: shape {sizes:?} is not [batch, channels, ..]");
+        let mut scale = (var.per_channel(op, sizes) + eps).rsqrt();
+        if let Some(weight) = weight {
+            scale *= weight.per_channel(op, sizes);
+        }
+        let mut shift = -(mean.per_channel(op, sizes) * &scale);
+        if let Some(bias) = bias {
+            shift += bias.per_channel(op, sizes);
+        }
+        self.floats_only(op) * scale + shift
+    }
+
     #[track_caller]
     fn normalized(
         &self,

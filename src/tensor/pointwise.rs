@@ -38,6 +38,8 @@ impl Tensor {
         expm1 Expm1,
         /// The natural logarithm.
         log Log,
+        /// The logarithm to base 2.
+        log2 Log2,
         /// `log(1 + x)`, accurate near 0.
         log1p Log1p,
         /// The sine, of radians.
@@ -79,6 +81,28 @@ impl Tensor {
     #[track_caller]
     pub fn abs(&self) -> Self {
         if self.is_integer("abs") { self.maximum(-self) } else { self.unary(Unary::Abs) }
+    }
+
+    /// -1, 0 or 1, in the tensor's own kind. NaN gives 0.
+    #[track_caller]
+    pub fn sign(&self) -> Self {
+        match self.dtype() {
+            DType::Bool => self.clone(),
+            DType::I32 | DType::I64 => self.clamp(-1, 1),
+            _ => self.gt(0).if_else(1.0, self.lt(0).if_else(-1.0, 0.0)),
+        }
+    }
+
+    /// `x * x`. Bool gives I64.
+    #[track_caller]
+    pub fn square(&self) -> Self {
+        if self.dtype() == DType::Bool { self.to(DType::I64) } else { self * self }
+    }
+
+    /// `1 / x`, as F32.
+    #[track_caller]
+    pub fn reciprocal(&self) -> Self {
+        1.0 / self
     }
 
     /// `max(x, 0)`, keeping NaN.

@@ -3,7 +3,7 @@
 use super::args::Ints;
 use super::promote::working_dtype;
 use super::reduce::Grouped;
-use super::{Axes, Int, Tensor};
+use super::{Axes, Int, Tensor, keepdim};
 use crate::DType;
 use crate::graph::Op;
 
@@ -26,13 +26,40 @@ impl Tensor {
 
     #[track_caller]
     fn first_largest(&self, name: &str, axes: (Ints, bool)) -> Self {
-        let Grouped { tensor, sizes } = self.group(name, axes);
+        let Grouped { tensor, sizes } = self.nonempty_groups(name, axes);
+        tensor.order(1, true, 1).reshaped(&sizes)
+    }
+
+    #[track_caller]
+    fn nonempty_groups(&self, name: &str, axes: (Ints, bool)) -> Grouped {
+        let grouped = self.group(name, axes);
         assert!(
-            tensor.sizes()[1] > 0,
+            grouped.tensor.sizes()[1] > 0,
             "{name}: cannot reduce an empty dimension of shape {:?}",
             self.sizes()
         );
-        tensor.order(1, true, 1).reshaped(&sizes)
+        grouped
+    }
+
+    /// The largest value along `dim`, and its [`argmax`](Self::argmax).
+    ///
+    /// For the value alone, [`amax`](Self::amax) is faster.
+    #[track_caller]
+    pub fn max(&self, dim: impl Axes) -> (Self, Self) {
+        let Grouped { tensor, sizes } = self.nonempty_groups("max", dim.axes());
+        tensor.picked(tensor.argmax(keepdim(1)), &sizes)
+    }
+
+    /// The smallest value along `dim`, and its [`argmin`](Self::argmin).
+    #[track_caller]
+    pub fn min(&self, dim: impl Axes) -> (Self, Self) {
+        let Grouped { tensor, sizes } = self.nonempty_groups("min", dim.axes());
+        tensor.picked(tensor.argmin(keepdim(1)), &sizes)
+    }
+
+    #[track_caller]
+    fn picked(&self, indices: Self, sizes: &[usize]) -> (Self, Self) {
+        (self.gather(1, &indices).reshaped(sizes), indices.reshaped(sizes))
     }
 
     /// The I64 indices that sort `dim`.
@@ -52,11 +79,20 @@ impl Tensor {
     /// The `k` largest values along `dim`, largest first, and their I64 indices.
     #[track_caller]
     pub fn topk(&self, k: impl Int, dim: impl Int) -> (Self, Self) {
+        self.topk_with(k, dim, true)
+    }
+
+    /// [`topk`](Self::topk), or without `largest` the `k` smallest values, smallest first.
+    #[track_caller]
+    pub fn topk_with(&self, k: impl Int, dim: impl Int, largest: bool) -> (Self, Self) {
         let (k, axis, x) = (k.int(), self.axis("topk", dim.int()), self.at_least_1d());
         let fits = (0..=x.sizes()[axis] as i64).contains(&k);
         assert!(fits, "topk: cannot take {k} elements from dimension {axis} of {:?}", self.sizes());
-        let indices =
-            if self.dim() == 0 { self.argsort(0, true) } else { x.order(axis, true, k as usize) };
+        let indices = if self.dim() == 0 {
+            self.argsort(0, true)
+        } else {
+            x.order(axis, largest, k as usize)
+        };
         (self.gather(dim, &indices), indices)
     }
 

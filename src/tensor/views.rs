@@ -46,6 +46,23 @@ impl Tensor {
         }
     }
 
+    /// All elements as a vector.
+    #[track_caller]
+    pub(super) fn flat(&self) -> Self {
+        self.reshaped(&[self.numel()])
+    }
+
+    /// Splits `dim` into dimensions of the given sizes, of which one may be `-1`.
+    #[track_caller]
+    pub fn unflatten(&self, dim: impl Int, sizes: impl Shape) -> Self {
+        let (axis, own, sizes) =
+            (self.existing_axis("unflatten", dim.int()), self.sizes(), sizes.ints());
+        match infer_sizes(&sizes, own[axis]).filter(|parts| !parts.is_empty()) {
+            Some(parts) => self.reshaped(&[&own[..axis], &parts, &own[axis + 1..]].concat()),
+            None => panic!("unflatten: dimension {axis} of {own:?} cannot become {sizes:?}"),
+        }
+    }
+
     /// Merges the dimensions from `start` to `end`, both included. `flatten(0, -1)` merges all.
     #[track_caller]
     pub fn flatten(&self, start: impl Int, end: impl Int) -> Self {
@@ -65,6 +82,9 @@ impl Tensor {
     /// Removes those of the given dimensions that have size 1. `squeeze(..)` looks at all.
     #[track_caller]
     pub fn squeeze(&self, dims: impl super::Axes) -> Self {
+        if dims.is_empty_list() {
+            return self.clone();
+        }
         let chosen = self.axis_flags("squeeze", &dims.axes().0);
         let removed = (0..self.dim()).rev().filter(|&dim| chosen[dim] && self.sizes()[dim] == 1);
         self.with_layout(removed.fold(self.layout().clone(), |layout, dim| layout.select(dim, 0)))
@@ -119,6 +139,33 @@ impl Tensor {
         self.with_layout(self.layout().permute(&order))
     }
 
+    /// Moves each of the `source` dimensions to its `destination`. The others keep their order.
+    #[track_caller]
+    pub fn movedim(&self, source: impl Shape, destination: impl Shape) -> Self {
+        self.moved(&source.ints(), &destination.ints())
+    }
+
+    #[track_caller]
+    fn moved(&self, source: &[i64], destination: &[i64]) -> Self {
+        let fits = source.len() == destination.len();
+        assert!(fits, "movedim: {source:?} does not pair with {destination:?}");
+        if source.is_empty() {
+            return self.clone();
+        }
+        let (left, taken) =
+            (self.axis_flags("movedim", source), self.axis_flags("movedim", destination));
+        let mut order = Dims::from_elem(0, self.dim().max(1));
+        for (&from, &to) in source.iter().zip(destination) {
+            order[self.axis("movedim", to)] = self.axis("movedim", from);
+        }
+        let others = (0..self.dim()).filter(|&from| !left[from]);
+        (0..self.dim())
+            .filter(|&to| !taken[to])
+            .zip(others)
+            .for_each(|(to, from)| order[to] = from);
+        self.with_layout(self.layout().permute(&order[..self.dim()]))
+    }
+
     /// `length` elements of `dim` from `start`, which counts from the end if it is negative.
     #[track_caller]
     pub fn narrow(&self, dim: impl Int, start: impl Int, length: impl Int) -> Self {
@@ -159,6 +206,13 @@ impl Tensor {
                 self.sizes()
             ),
         }
+    }
+
+    /// Every slice of `dim`, without that dimension.
+    #[track_caller]
+    pub fn unbind(&self, dim: impl Int) -> Vec<Self> {
+        let axis = self.existing_axis("unbind", dim.int());
+        (0..self.sizes()[axis]).map(|at| self.with_layout(self.layout().select(axis, at))).collect()
     }
 
     /// At most `chunks` pieces along `dim`, of equal size but for a smaller last one.
@@ -209,6 +263,18 @@ impl Tensor {
     #[track_caller]
     pub fn expand(&self, shape: impl Shape) -> Self {
         self.expanded(&shape.ints())
+    }
+
+    /// Expands to the shape of `other`.
+    #[track_caller]
+    pub fn expand_as(&self, other: &Self) -> Self {
+        self.expand(other.sizes())
+    }
+
+    /// Another name for [`expand`](Self::expand), as in PyTorch.
+    #[track_caller]
+    pub fn broadcast_to(&self, shape: impl Shape) -> Self {
+        self.expand(shape)
     }
 
     #[track_caller]
@@ -276,6 +342,7 @@ impl Tensor {
     /// For each dimension, whether `dims` names it. An empty list names all.
     #[track_caller]
     pub(super) fn axis_flags(&self, op: &str, dims: &[i64]) -> Vec<bool> {
+        assert!(self.dim() <= 64, "{op}: as in PyTorch, it takes at most 64 dimensions");
         let mut flags = vec![dims.is_empty(); self.dim().max(1)];
         for &dim in dims {
             let was_named = std::mem::replace(&mut flags[self.axis(op, dim)], true);

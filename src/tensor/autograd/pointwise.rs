@@ -17,6 +17,7 @@ pub(super) fn unary(op: Unary, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
         Unary::Exp => g * y,
         Unary::Expm1 => g * (y + 1.0),
         Unary::Log => g / x,
+        Unary::Log2 => g / (x * std::f32::consts::LN_2),
         Unary::Log1p => g / (x + 1.0),
         Unary::Sin => g * x.cos(),
         Unary::Cos => g * -x.sin(),

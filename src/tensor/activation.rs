@@ -1,0 +1,71 @@
+//! Activation functions that are composed from others.
+
+use super::{Int, Scalar, Tensor};
+
+impl Tensor {
+    /// `x` where it is positive, and `negative_slope * x` elsewhere. PyTorch's default is 0.01.
+    #[track_caller]
+    pub fn leaky_relu(&self, negative_slope: impl Scalar) -> Self {
+        let x = self.floats_only("leaky_relu");
+        x.gt(0).if_else(&x, &x * negative_slope)
+    }
+
+    /// `x` where it is positive, and `alpha * (e^x - 1)` elsewhere. PyTorch's default is 1.
+    #[track_caller]
+    pub fn elu(&self, alpha: impl Scalar) -> Self {
+        let x = self.floats_only("elu");
+        // Without the limit, the branch that is not taken overflows and its gradient is NaN.
+        x.gt(0).if_else(&x, x.clamp_max(0).expm1() * alpha)
+    }
+
+    /// `log(1 + e^x)`.
+    #[track_caller]
+    pub fn softplus(&self) -> Self {
+        self.softplus_with(1, 20)
+    }
+
+    /// `log(1 + e^(beta * x)) / beta`, or just `x` where `beta * x` is above `threshold`.
+    #[track_caller]
+    pub fn softplus_with(&self, beta: impl Scalar, threshold: impl Scalar) -> Self {
+        let x = self.floats_only("softplus");
+        let is_plain = beta.number().to_f64() == 1.0;
+        let scaled = if is_plain { x.clone() } else { &x * beta };
+        let curve = scaled.clamp_max(threshold).exp().log1p();
+        scaled.gt(threshold).if_else(&x, if is_plain { curve } else { curve / beta })
+    }
+
+    /// `x * tanh(softplus(x))`.
+    #[track_caller]
+    pub fn mish(&self) -> Self {
+        let x = self.floats_only("mish");
+        x.softplus().tanh() * x
+    }
+
+    /// `x / 6 + 1 / 2`, limited to `[0, 1]`.
+    #[track_caller]
+    pub fn hardsigmoid(&self) -> Self {
+        let x = self.floats_only("hardsigmoid");
+        // Unlike `clamp`, this has no gradient at the two corners.
+        x.ge(3).if_else(1, (x + 3).relu() / 6)
+    }
+
+    /// `x * hardsigmoid(x)`.
+    #[track_caller]
+    pub fn hardswish(&self) -> Self {
+        let x = self.floats_only("hardswish");
+        x.hardsigmoid() * x
+    }
+
+    /// The first half of `dim` times the sigmoid of the second half.
+    #[track_caller]
+    pub fn glu(&self, dim: impl Int) -> Self {
+        let axis = self.existing_axis("glu", dim.int());
+        let (x, half) = (self.floats_only("glu"), self.sizes()[axis] / 2);
+        assert!(
+            2 * half == self.sizes()[axis],
+            "glu: dimension {axis} of {:?} cannot be halved",
+            self.sizes()
+        );
+        x.sliced(axis, 0, half) * x.sliced(axis, half, half).sigmoid()
+    }
+}
