@@ -79,6 +79,26 @@ pub enum Error {
     #[error("invalid model configuration: {0}")]
     Config(String),
 
+    /// A sequence is longer than the session takes.
+    #[error("{tokens} tokens do not fit in a context of {capacity}")]
+    #[non_exhaustive]
+    ContextFull {
+        /// The length of the sequence.
+        tokens: usize,
+        /// The session's capacity.
+        capacity: usize,
+    },
+
+    /// A token id lies outside the model's vocabulary.
+    #[error("the token id {token} is out of range for a vocabulary of {vocab_size}")]
+    #[non_exhaustive]
+    UnknownToken {
+        /// The offending id.
+        token: u32,
+        /// How many tokens the model knows.
+        vocab_size: usize,
+    },
+
     /// No token can be chosen from a row of logits.
     #[error("the logits hold NaN or +inf, or rule out every token")]
     NonFiniteLogits,

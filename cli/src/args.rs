@@ -2,8 +2,10 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use anyhow::{Context as _, Result, bail, ensure};
+use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::text::Tokenizer;
 
 use crate::hub::{self, Need};
@@ -46,6 +48,14 @@ impl TokenizerArg {
             None => Tokenizer::open(model),
         }
     }
+
+    /// As [`open`](Self::open), without reading a GGUF file's header again.
+    pub fn of(&self, checkpoint: &Checkpoint) -> ggml_torch::Result<Tokenizer> {
+        match checkpoint.gguf().filter(|_| self.tokenizer.is_none()) {
+            Some(file) => Tokenizer::from_metadata(file.metadata()),
+            None => self.open(checkpoint.path()),
+        }
+    }
 }
 
 /// `-p` or `-f`. They are in the group `input`, which a subcommand may add to.
@@ -69,6 +79,22 @@ impl TextArg {
             (None, Some(file)) => read_text(file),
             (None, None) => bail!("give a text with -p or -f"),
         }
+    }
+}
+
+/// The value of `--tokens`: at least one id. What `tokenize` prints is taken too.
+#[derive(Clone)]
+pub struct TokenIds(pub Vec<u32>);
+
+impl FromStr for TokenIds {
+    type Err = anyhow::Error;
+
+    fn from_str(list: &str) -> Result<Self> {
+        let ids = list.split([',', ' ', '\n', '[', ']']).filter(|id| !id.is_empty());
+        let parse = |id: &str| id.parse().with_context(|| format!("{id:?} is not a token id"));
+        let ids: Vec<u32> = ids.map(parse).collect::<Result<_>>()?;
+        ensure!(!ids.is_empty(), "the list is empty");
+        Ok(Self(ids))
     }
 }
 

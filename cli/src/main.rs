@@ -1,8 +1,15 @@
 //! The `ggml-torch` command.
 
 mod args;
+mod bench;
+mod chat;
+mod generate;
 mod hub;
+mod logits;
 mod output;
+mod perplexity;
+mod runtime;
+mod sampling;
 mod tokenize;
 
 use std::io::{self, ErrorKind};
@@ -20,12 +27,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Generate(generate::Args),
+    Chat(chat::Args),
+    Logits(logits::Args),
+    Perplexity(perplexity::Args),
+    Bench(bench::Args),
     Tokenize(tokenize::Args),
 }
 
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Generate(args) => generate::run(args),
+            Self::Chat(args) => chat::run(args),
+            Self::Logits(args) => logits::run(args),
+            Self::Perplexity(args) => perplexity::run(args),
+            Self::Bench(args) => bench::run(args),
             Self::Tokenize(args) => tokenize::run(args),
         }
     }

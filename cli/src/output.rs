@@ -3,6 +3,9 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use ggml_torch::model::{Completion, StopReason};
 
 /// Writes to stdout at once: exactly to a file or a pipe, and made harmless to a terminal.
 pub fn text(text: &str) -> io::Result<()> {
@@ -24,6 +27,24 @@ pub fn line(line: impl Display) -> io::Result<()> {
 pub fn note(note: impl Display) {
     // A closed stderr is no reason to stop.
     let _ = writeln!(io::stderr(), "{}", harmless(&note.to_string()));
+}
+
+/// Writes to stderr how fast a generation went.
+pub fn statistics(prompt_tokens: usize, completion: &Completion) {
+    let Completion { reused_tokens, prefill_time, decode_time, stop, .. } = *completion;
+    let (computed, generated) = (prompt_tokens - reused_tokens, completion.tokens.len());
+    // The first token comes with the prompt, and an end token takes as long as any other.
+    let decoded = (generated + usize::from(stop == StopReason::EndToken)).saturating_sub(1);
+    let rate = |count: usize, time: Duration| match count as f64 / time.as_secs_f64() {
+        rate if rate.is_normal() => format!(" at {rate:.1}/s"),
+        _ => String::new(),
+    };
+    note(format_args!(
+        "[prompt: {reused_tokens} tokens cached, {computed} read{}; generated: {generated}{}{}]",
+        rate(computed, prefill_time),
+        rate(decoded, decode_time),
+        if stop == StopReason::ContextFull { "; the context is full" } else { "" },
+    ));
 }
 
 /// Spells out control characters, as JSON does, apart from newline and tab. A carriage return is

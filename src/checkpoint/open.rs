@@ -30,7 +30,6 @@ struct Safetensors {
     config: Option<serde_json::Value>,
     tensors: IndexMap<String, StoredTensor>,
     why_empty: Option<String>,
-    mmap: bool,
 }
 
 impl Checkpoint {
@@ -71,17 +70,26 @@ impl Checkpoint {
             config: config.exists().then(|| read_json(&config)).transpose()?,
             tensors: folder::read_all(&files)?,
             why_empty,
-            mmap: true,
         })))
     }
 
     /// With `false`, weights are read into memory instead of mapped.
     #[must_use]
-    pub fn with_mmap(self, mmap: bool) -> Self {
-        Self(match self.0 {
-            Kind::Gguf(file) => Kind::Gguf(file.with_mmap(mmap)),
-            Kind::Safetensors(files) => Kind::Safetensors(Safetensors { mmap, ..files }),
-        })
+    pub fn with_mmap(mut self, mmap: bool) -> Self {
+        let (Kind::Gguf(Gguf { tensors, .. }) | Kind::Safetensors(Safetensors { tensors, .. })) =
+            &mut self.0;
+        tensors.values_mut().for_each(|tensor| tensor.mmap = mmap);
+        self
+    }
+
+    /// Says why a folder that was opened for its tokenizer has no weights.
+    pub(crate) fn require_weights(&self) -> Result<()> {
+        match &self.0 {
+            Kind::Safetensors(Safetensors { why_empty: Some(why), folder, .. }) => {
+                Err(Error::format(folder, why))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The file or folder.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::backend::Bytes;
-use crate::{DType, Error, Result};
+use crate::{Context, DType, Error, Result, Tensor};
 
 /// An open file that tensors are taken from.
 pub(super) struct Source {
@@ -144,6 +144,7 @@ pub struct StoredTensor {
     source: Arc<Source>,
     offset: u64,
     len: usize,
+    pub(super) mmap: bool,
 }
 
 impl StoredTensor {
@@ -163,7 +164,7 @@ impl StoredTensor {
             let why = format!("truncated: tensor {name:?} ends at byte {end} of a file of {size}");
             return Err(Error::format(&source.path, why));
         }
-        Ok(Self { name, encoding, sizes, source: source.clone(), offset, len })
+        Ok(Self { name, encoding, sizes, source: source.clone(), offset, len, mmap: true })
     }
 
     /// The name, as the file spells it.
@@ -190,8 +191,46 @@ impl StoredTensor {
         self.offset
     }
 
-    /// The values in [`dtype`](Self::dtype), from a mapping of the file or read into memory.
-    pub(crate) fn bytes(&self, mmap: bool) -> Result<Bytes> {
+    /// The values, which stay in the mapped file unless the checkpoint was told otherwise.
+    pub fn load(&self, ctx: &Context) -> Result<Tensor> {
+        ctx.tensor_from_bytes(self.dtype(), &self.sizes, self.bytes(self.mmap)?)
+    }
+
+    /// Reads tensors of one type into memory, end to end, as one tensor of `sizes`.
+    pub(crate) fn read_joined<'a>(
+        ctx: &Context,
+        parts: impl Iterator<Item = &'a Self>,
+        sizes: &[usize],
+    ) -> Result<Tensor> {
+        let mut parts = parts.peekable();
+        let dtype = parts.peek().map_or(DType::F32, |part| part.dtype());
+        let (mut bytes, len) = (Vec::new(), dtype.bytes(sizes.iter().product()));
+        bytes.try_reserve_exact(len).map_err(|_| Error::out_of_host_memory(len))?;
+        for part in parts {
+            bytes.extend_from_slice(&part.bytes(false)?);
+        }
+        ctx.tensor_from_bytes(dtype, sizes, bytes.into())
+    }
+
+    /// Whether the two are stored alike, byte for byte.
+    pub(crate) fn has_values_of(&self, other: &Self) -> Result<bool> {
+        const PIECE: usize = 1 << 20;
+        let mut same = (self.encoding, &self.sizes) == (other.encoding, &other.sizes);
+        for at in (0..self.len).step_by(PIECE) {
+            let piece = |of: &Self| of.source.read(of.offset + at as u64, PIECE.min(of.len - at));
+            same = same && piece(self)? == piece(other)?;
+        }
+        Ok(same)
+    }
+
+    /// Takes the mapped pages out of this process's memory, until they are read again.
+    pub(crate) fn release(&self) {
+        if let Some(Ok(bytes)) = self.mmap.then(|| self.source.map(self.offset, self.len)) {
+            bytes.release();
+        }
+    }
+
+    fn bytes(&self, mmap: bool) -> Result<Bytes> {
         self.encoding.decode(match self.len {
             0 => Vec::new().into(),
             len if mmap => self.source.map(self.offset, len)?,

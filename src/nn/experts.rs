@@ -6,22 +6,23 @@ use crate::{Context, Tensor};
 
 /// Gated feed-forward blocks, of which a router chooses a few for each token, as in Mixtral.
 ///
-/// The experts' weights are stacked, under the keys `gate_proj.weight`, `up_proj.weight` and
-/// `down_proj.weight`.
+/// The experts' weights are stacked, and the keys are GGUF's: `ffn_gate_inp.weight` for the router,
+/// `ffn_gate_exps.weight`, `ffn_up_exps.weight` and `ffn_down_exps.weight`.
 #[derive(Clone, Debug, Module)]
 #[must_use]
 #[non_exhaustive]
 pub struct MixtureOfExperts {
     /// Scores each expert.
+    #[module(rename = "ffn_gate_inp")]
     pub router: Linear,
     /// `[experts, hidden_dim, dim]`.
-    #[module(rename = "gate_proj.weight")]
+    #[module(rename = "ffn_gate_exps.weight")]
     pub gate: Tensor,
     /// `[experts, hidden_dim, dim]`.
-    #[module(rename = "up_proj.weight")]
+    #[module(rename = "ffn_up_exps.weight")]
     pub up: Tensor,
     /// `[experts, dim, hidden_dim]`.
-    #[module(rename = "down_proj.weight")]
+    #[module(rename = "ffn_down_exps.weight")]
     pub down: Tensor,
     used: usize,
     normalize: bool,

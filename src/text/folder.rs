@@ -11,7 +11,7 @@ use super::conventions::{Conventions, ROLES};
 use crate::{Error, Result, checkpoint};
 
 /// The ids that the folder declares to end a generation.
-pub(crate) fn end_tokens(folder: &Path) -> Result<Vec<u32>> {
+pub(super) fn end_tokens(folder: &Path) -> Result<Vec<u32>> {
     for name in ["generation_config.json", "config.json"] {
         let config = read_json(&folder.join(name))?;
         let ids = match &config["eos_token_id"] {

@@ -48,7 +48,7 @@ pub(super) mod kind {
 const MAX_PIECE_BYTES: usize = 1024;
 
 /// The ids that the file declares to end a generation.
-pub(crate) fn end_tokens(metadata: &Metadata) -> Result<Vec<u32>> {
+pub(super) fn end_tokens(metadata: &Metadata) -> Result<Vec<u32>> {
     END_KEYS.iter().filter_map(|key| token_id(metadata, key).transpose()).collect()
 }
 

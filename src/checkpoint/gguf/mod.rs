@@ -37,7 +37,6 @@ pub struct Gguf {
     path: PathBuf,
     metadata: Metadata,
     pub(super) tensors: IndexMap<String, StoredTensor>,
-    mmap: bool,
 }
 
 impl Gguf {
@@ -52,8 +51,9 @@ impl Gguf {
 
     /// With `false`, weights are read into memory instead of mapped.
     #[must_use]
-    pub fn with_mmap(self, mmap: bool) -> Self {
-        Self { mmap, ..self }
+    pub fn with_mmap(mut self, mmap: bool) -> Self {
+        self.tensors.values_mut().for_each(|tensor| tensor.mmap = mmap);
+        self
     }
 
     /// The file, or its first part.

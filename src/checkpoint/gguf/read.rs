@@ -76,7 +76,7 @@ impl Reader<'_> {
             }
         }
         let tensors = self.tensors(tensor_count, &metadata)?;
-        Ok(Gguf { path: self.source.path.clone(), metadata, tensors, mmap: true })
+        Ok(Gguf { path: self.source.path.clone(), metadata, tensors })
     }
 
     fn tensors(

@@ -1,0 +1,86 @@
+//! `bench`.
+
+use std::num::NonZeroU32;
+
+use anyhow::Result;
+use ggml_torch::model::GenerateOptions;
+use serde_json::json;
+
+use crate::args::ModelArg;
+use crate::output;
+use crate::runtime::RuntimeArgs;
+
+/// Measure tokens per second, through the same calls as generate
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+
+    /// Tokens in the prompt; 0 skips that phase
+    #[arg(short = 'p', long, value_name = "N", default_value = "512")]
+    n_prompt: u32,
+
+    /// Tokens to generate; 0 skips that phase
+    #[arg(short = 'n', long, value_name = "N", default_value = "64")]
+    n_gen: u32,
+
+    /// Tokens in the cache when each phase starts
+    #[arg(short = 'd', long, alias = "depth", value_name = "N", default_value = "0")]
+    n_depth: u32,
+
+    /// Runs of each phase, of which the best counts
+    #[arg(short, long, value_name = "N", default_value = "3")]
+    repetitions: NonZeroU32,
+
+    /// Sequences to generate in one batch; the rate is their total
+    #[arg(long, value_name = "N", default_value = "1")]
+    parallel: NonZeroU32,
+
+    /// Print one JSON object: prefill_tokens_per_s and decode_tokens_per_s
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    runtime: RuntimeArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let model = args.runtime.load(&args.runtime.open(&args.model.path()?)?)?;
+    let [prompt, generated, depth, parallel] =
+        [args.n_prompt, args.n_gen, args.n_depth, args.parallel.get()].map(|count| count as usize);
+    // Generating needs a token to start from.
+    let start = depth.max(1);
+    let length = (depth + prompt).max(start + generated);
+    let mut session = args.runtime.session(&model, None)?;
+    let capacity = session.capacity();
+    anyhow::ensure!(
+        length <= capacity,
+        "{length} tokens do not fit the context of {capacity}: raise -c"
+    );
+    let vocabulary = (0..).take(model.module().vocab_size());
+    let tokens: Vec<u32> = vocabulary.cycle().step_by(5).take(length).collect();
+    let options = |count| GenerateOptions::new().ignore_eos(true).max_tokens(count);
+
+    let (mut prefill, mut decode) = (0.0_f64, 0.0_f64);
+    for _ in (0..args.repetitions.get()).filter(|_| prompt > 0) {
+        session.prefill(&tokens[..depth])?;
+        let done = session.generate(&tokens[..depth + prompt], &options(1))?.finish()?;
+        prefill = prefill.max(prompt as f64 / done.prefill_time.as_secs_f64());
+    }
+    for _ in (0..args.repetitions.get()).filter(|_| generated > 0) {
+        // The first token comes with the prompt, and is not timed.
+        let (prompt, options) = (&tokens[..start], options(generated + 1));
+        let done = match parallel {
+            1 => session.generate(prompt, &options)?.finish()?,
+            _ => session.generate_batch(&vec![prompt; parallel], &options)?.remove(0),
+        };
+        decode = decode.max((generated * parallel) as f64 / done.decode_time.as_secs_f64());
+    }
+
+    Ok(output::line(match args.json {
+        true => {
+            json!({ "prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode }).to_string()
+        }
+        false => format!("prefill {prefill:.1} tokens/s\ndecode  {decode:.1} tokens/s"),
+    })?)
+}

@@ -1,0 +1,150 @@
+//! The flags that `generate` and `chat` share, spelled as in llama.cpp.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use ggml_torch::model::{GenerateOptions, Sampling};
+use ggml_torch::text::{Chat, Tokenizer};
+
+use crate::args::read_text;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Generating")]
+pub struct GenerateArgs {
+    /// The most tokens to generate; -1 is until an end token or a full context
+    #[arg(short = 'n', long, alias = "predict", value_name = "N", default_value = "-1")]
+    n_predict: i64,
+
+    /// Stop at this text, and leave it out; may be given several times
+    #[arg(short = 'r', long, visible_alias = "reverse-prompt", value_name = "TEXT")]
+    #[arg(allow_hyphen_values = true)]
+    stop: Vec<String>,
+
+    /// Do not stop at end tokens
+    #[arg(long)]
+    ignore_eos: bool,
+
+    /// Guess ahead where the text repeats the context: the same tokens, sooner
+    #[arg(long)]
+    speculate: bool,
+
+    /// Temperature [default: 0, greedy; 0.8 with --top-k, --top-p, --min-p or --mirostat]
+    #[arg(long, alias = "temperature", value_name = "N")]
+    temp: Option<f32>,
+
+    /// Keep the N likeliest tokens; 0 keeps all [default: 40]
+    #[arg(long, value_name = "N")]
+    top_k: Option<i64>,
+
+    /// Keep the fewest tokens whose probabilities add up to N [default: 0.95]
+    #[arg(long, value_name = "N")]
+    top_p: Option<f32>,
+
+    /// Keep tokens with at least N times the highest probability [default: 0.05]
+    #[arg(long, value_name = "N")]
+    min_p: Option<f32>,
+
+    /// Penalize the last N tokens; -1 is all [default: 64]
+    #[arg(long, value_name = "N")]
+    repeat_last_n: Option<i64>,
+
+    /// Divide the logits of recent tokens by N [default: 1]
+    #[arg(long, value_name = "N")]
+    repeat_penalty: Option<f32>,
+
+    /// Subtract N from a logit for each recent use of its token [default: 0]
+    #[arg(long, value_name = "N")]
+    frequency_penalty: Option<f32>,
+
+    /// Subtract N from the logits of recent tokens [default: 0]
+    #[arg(long, value_name = "N")]
+    presence_penalty: Option<f32>,
+
+    /// Use Mirostat 1 or 2 in place of top-k, top-p and min-p [default: 0, none]
+    #[arg(long, value_name = "N")]
+    mirostat: Option<u8>,
+
+    /// Mirostat's target entropy, tau [default: 5]
+    #[arg(long, value_name = "N")]
+    mirostat_ent: Option<f32>,
+
+    /// Mirostat's learning rate, eta [default: 0.1]
+    #[arg(long, value_name = "N")]
+    mirostat_lr: Option<f32>,
+
+    /// The seed of the draws; -1 is a new one each time
+    #[arg(short, long, default_value = "-1")]
+    seed: i128,
+}
+
+impl GenerateArgs {
+    pub fn options(&self, tokenizer: Option<&Tokenizer>) -> GenerateOptions {
+        let options = GenerateOptions::new().sampling(self.sampling());
+        let options = options.ignore_eos(self.ignore_eos).speculate(self.speculate);
+        let options = tokenizer.into_iter().fold(options, GenerateOptions::tokenizer);
+        let options = self.stop.iter().fold(options, GenerateOptions::stop_at);
+        options.max_tokens(self.n_predict.try_into().unwrap_or(usize::MAX))
+    }
+
+    fn sampling(&self) -> Sampling {
+        let filters = self.top_k.is_some() || self.top_p.or(self.min_p).is_some();
+        let random = filters || self.mirostat > Some(0);
+        let mut sampling = if random { Sampling::random() } else { Sampling::greedy() };
+        macro_rules! set {
+            ($($setter:ident = $value:expr,)*) => {
+                $(sampling = $value.into_iter().fold(sampling, Sampling::$setter);)*
+            };
+        }
+        set! {
+            temperature = self.temp,
+            top_k = self.top_k.map(|count| count.try_into().unwrap_or(0)),
+            top_p = self.top_p,
+            min_p = self.min_p,
+            repeat_last_n = self.repeat_last_n.map(|count| count.try_into().unwrap_or(usize::MAX)),
+            repeat_penalty = self.repeat_penalty,
+            frequency_penalty = self.frequency_penalty,
+            presence_penalty = self.presence_penalty,
+            mirostat = self.mirostat,
+            mirostat_tau = self.mirostat_ent,
+            mirostat_eta = self.mirostat_lr,
+            seed = u64::try_from(self.seed).ok(),
+        }
+        sampling
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Chat")]
+pub struct ChatArgs {
+    /// The system prompt
+    #[arg(long, visible_alias = "system", alias = "sys", value_name = "TEXT")]
+    #[arg(allow_hyphen_values = true)]
+    system_prompt: Option<String>,
+
+    /// A Jinja chat template to use in place of the model's
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+
+    /// Variables for the template as a JSON object, such as '{"enable_thinking": false}'
+    #[arg(long, value_name = "JSON", value_parser = |json: &str| serde_json::from_str::<Variables>(json))]
+    chat_template_kwargs: Option<Variables>,
+}
+
+type Variables = serde_json::Map<String, serde_json::Value>;
+
+impl ChatArgs {
+    /// The tokenizer with the chosen template, and the conversation before the user speaks.
+    pub fn start(&self, mut tokenizer: Tokenizer) -> Result<(Tokenizer, Chat)> {
+        if let Some(file) = &self.chat_template_file {
+            tokenizer = tokenizer.with_chat_template(read_text(file)?);
+        }
+        let mut chat = Chat::new();
+        for (name, value) in self.chat_template_kwargs.iter().flatten() {
+            chat.set(name, value)?;
+        }
+        if let Some(prompt) = &self.system_prompt {
+            chat.push("system", prompt);
+        }
+        Ok((tokenizer, chat))
+    }
+}
