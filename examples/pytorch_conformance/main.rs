@@ -1,0 +1,59 @@
+//! Runs PyTorch's own operator samples through the public API, and compares the answers.
+//!
+//! ```sh
+//! python scripts/export_torch_cases.py cases.jsonl
+//! cargo run --release --example pytorch_conformance -- cases.jsonl
+//! ```
+
+mod call;
+mod case;
+mod compare;
+mod ops;
+
+use std::error::Error;
+use std::process::ExitCode;
+
+use ggml_torch::Context;
+
+use crate::case::{Case, Verdict};
+
+fn main() -> ExitCode {
+    match run() {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Whether no case failed.
+fn run() -> Result<bool, Box<dyn Error>> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [path] = &arguments[..] else {
+        return Err("usage: pytorch_conformance CASES.jsonl".into());
+    };
+    let text = std::fs::read_to_string(path).map_err(|error| format!("{path}: {error}"))?;
+    let ctx = Context::cpu()?;
+    // Refusals are panics, and many cases expect one.
+    std::panic::set_hook(Box::new(|_| {}));
+
+    let (mut passed, mut failed, mut skipped) = (0, 0, 0);
+    for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
+        let case = Case::parse(&ctx, line).map_err(|error| format!("{path}:{number}: {error}"))?;
+        match case.check() {
+            Verdict::Passed => passed += 1,
+            Verdict::Failed(reason) => {
+                failed += 1;
+                println!("FAIL line {number}: {}: {reason}", case.call);
+            }
+            Verdict::Skipped(reason) => {
+                skipped += 1;
+                println!("SKIP line {number}: {}: {reason}", case.call);
+            }
+        }
+    }
+    println!("{passed} passed, {failed} failed, {skipped} skipped");
+    Ok(failed == 0)
+}
