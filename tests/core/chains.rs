@@ -1,0 +1,298 @@
+//! Random chains of ops and views, with random holds and evaluations, against a naive evaluator.
+
+use ggml_torch::{Backend, Context, DType, Tensor};
+use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{Rng, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+
+use crate::naive::{Array, softmax, with};
+use crate::support::{assert_close, every_target, values};
+
+const MOST_ELEMENTS: usize = 1500;
+
+type Pair = (Tensor, Array);
+
+struct Chain<'a> {
+    ctx: &'a Context,
+    device: &'a Backend,
+    rng: Pcg64Mcg,
+    held: Vec<Pair>,
+    log: Vec<String>,
+}
+
+impl Chain<'_> {
+    fn below(&mut self, end: usize) -> usize {
+        self.rng.random_range(0..end)
+    }
+
+    /// A new tensor, of any float type and mostly on the device.
+    fn leaf(&mut self, sizes: &[usize]) -> Pair {
+        let array = Array::random(sizes, &mut self.rng);
+        let mut x = array.tensor(self.ctx);
+        if self.below(4) == 0 {
+            x = x.to([DType::F16, DType::BF16][self.below(2)]);
+        }
+        if self.below(4) > 0 {
+            x = x.to_device(self.device);
+        }
+        if self.below(2) == 0 {
+            x.eval().unwrap();
+        }
+        (x.to(DType::F32), array)
+    }
+
+    fn any_leaf(&mut self) -> Pair {
+        let rank = self.below(6);
+        let choices = if rank > 3 { &[1, 2, 2, 3][..] } else { &[1, 2, 3, 4, 8] };
+        let sizes: Vec<_> = (0..rank).map(|_| *choices.choose(&mut self.rng).unwrap()).collect();
+        self.leaf(&sizes)
+    }
+
+    /// A held tensor that broadcasts with `a`, or else a new one.
+    fn partner(&mut self, a: &Array) -> Pair {
+        let fits = |pair: &&Pair| pair.1.zip(a, |x, _| x).is_some();
+        if let Some(pair) = self.held.choose(&mut self.rng).filter(fits) {
+            return pair.clone();
+        }
+        let kept = &a.sizes[self.below(a.sizes.len() + 1)..];
+        let sizes: Vec<_> = kept.iter().map(|&n| if self.below(3) == 0 { 1 } else { n }).collect();
+        self.leaf(&sizes)
+    }
+
+    fn view(&mut self, x: &Tensor, a: &Array) -> Option<(&'static str, Pair)> {
+        let (sizes, rank) = (&a.sizes[..], a.sizes.len());
+        let dim = self.below(rank.max(1));
+        let size = sizes.get(dim).copied();
+        Some(match self.below(7) {
+            0 => {
+                let mut order: Vec<_> = (0..rank).collect();
+                order.shuffle(&mut self.rng);
+                let moved: Vec<_> = order.iter().map(|&dim| sizes[dim]).collect();
+                let source = |i: &[usize]| {
+                    let mut index = vec![0; rank];
+                    order.iter().zip(i).for_each(|(&dim, &i)| index[dim] = i);
+                    a.at(&index)
+                };
+                ("permute", (x.permute(&order), Array::from_fn(&moved, source)))
+            }
+            1 => {
+                let start = self.below(size?);
+                let length = 1 + self.below(size? - start);
+                let part = with(sizes, dim, length);
+                let array = Array::from_fn(&part, |i| a.along(i, dim, i[dim] + start));
+                ("narrow", (x.narrow(dim, start, length), array))
+            }
+            2 => {
+                let at = self.below(size?);
+                let mut array = Array::from_fn(&with(sizes, dim, 1), |i| a.along(i, dim, at));
+                array.sizes.remove(dim);
+                ("select", (x.select(dim, at), array))
+            }
+            3 if rank < 6 => {
+                let (at, mut array) = (self.below(rank + 1), a.clone());
+                array.sizes.insert(at, 1);
+                let wide = with(&array.sizes, at, 1 + self.below(3));
+                ("expand", (x.unsqueeze(at).expand(&wide), Array::from_fn(&wide, |i| array.at(i))))
+            }
+            4 => {
+                let mut array = a.clone();
+                array.sizes.shuffle(&mut self.rng);
+                if rank > 1 && self.below(2) == 0 {
+                    array.sizes[0] *= array.sizes.pop()?;
+                }
+                ("reshape", (x.reshape(&array.sizes), array))
+            }
+            5 => ("contiguous", (x.contiguous(), a.clone())),
+            _ => {
+                let target = self.ctx.backends().choose(&mut self.rng)?;
+                ("to_device", (x.to_device(target), a.clone()))
+            }
+        })
+    }
+
+    fn elementwise(&mut self, x: &Tensor, a: &Array) -> Option<(&'static str, Pair)> {
+        let (y, b) = self.partner(a);
+        Some(match self.below(12) {
+            0 | 1 => ("add", (x + y, a.zip(&b, |a, b| a + b)?)),
+            2 => ("sub", (y - x, a.zip(&b, |a, b| b - a)?)),
+            3 | 4 => ("mul", (x * y, a.zip(&b, |a, b| a * b)?)),
+            5 => ("div", (x / (y.abs() + 1.0), a.zip(&b, |a, b| a / (b.abs() + 1.0))?)),
+            6 => ("maximum", (x.maximum(&y), a.zip(&b, f64::max)?)),
+            7 => ("silu", (x.silu(), a.map(|a| a / (1.0 + (-a).exp())))),
+            8 => ("relu", (x.relu(), a.map(|a| a.max(0.0)))),
+            9 => ("scalars", (1.0 - x * 0.5, a.map(|a| 1.0 - a * 0.5))),
+            10 => ("square", (x * x, a.map(|a| a * a))),
+            _ => {
+                let (mask, m) = self.leaf(&a.sizes);
+                let array = a.zip(&m, |a, m| if m > 0.0 { -1.0 } else { a })?;
+                ("masked_fill", (x.masked_fill(&mask.gt(0.0), -1.0), array))
+            }
+        })
+    }
+
+    fn along_a_dimension(&mut self, x: &Tensor, a: &Array) -> Option<(&'static str, Pair)> {
+        let (sizes, last) = (&a.sizes[..], a.sizes.len().checked_sub(1)?);
+        let dim = self.below(last + 1);
+        let (size, width) = (sizes[dim], sizes[last]);
+        let reduced = |f: fn(Vec<f64>) -> f64| {
+            let mut array = Array::from_fn(&with(sizes, dim, 1), |i| f(a.line(i, dim)));
+            array.sizes.remove(dim);
+            array
+        };
+        Some(match self.below(9) {
+            0 => ("sum", (x.sum(dim), reduced(|line| line.iter().sum()))),
+            1 => ("amax", (x.amax(dim), reduced(|line| line.into_iter().fold(f64::MIN, f64::max)))),
+            2 => {
+                let array = Array::from_fn(sizes, |i| softmax(&a.line(i, dim))[i[dim]]);
+                ("softmax", (x.softmax(dim), array))
+            }
+            3 => {
+                let (weight, w) = self.leaf(&[width]);
+                let normalized = |i: &[usize]| {
+                    let squares: f64 = a.line(i, last).iter().map(|a| a * a).sum();
+                    a.at(i) / (squares / width as f64 + 0.5).sqrt() * w.at(i)
+                };
+                let array = Array::from_fn(sizes, normalized);
+                ("rms_norm", (x.rms_norm(width, Some(&weight), 0.5), array))
+            }
+            4 => {
+                let extra = 1 + self.below(3);
+                let (y, b) = self.leaf(&with(sizes, dim, extra));
+                let joined = |i: &[usize]| match i[dim].checked_sub(size) {
+                    Some(at) => b.along(i, dim, at),
+                    None => a.at(i),
+                };
+                let array = Array::from_fn(&with(sizes, dim, size + extra), joined);
+                ("cat", (Tensor::cat(&[x, &y], dim), array))
+            }
+            5 => {
+                let picks: Vec<_> = (0..1 + self.below(4)).map(|_| self.below(size)).collect();
+                let array = Array::from_fn(&with(sizes, dim, picks.len()), |i| {
+                    a.along(i, dim, picks[i[dim]])
+                });
+                ("index_select", (x.index_select(dim, &self.indices(&picks)), array))
+            }
+            6 => {
+                let dim = last.checked_sub(1)?;
+                let mut picks: Vec<_> = (0..sizes[dim]).collect();
+                picks.shuffle(&mut self.rng);
+                picks.truncate(1 + self.below(sizes[dim]));
+                let (rows, b) = self.leaf(&with(sizes, dim, picks.len()));
+                let written = |i: &[usize]| match picks.iter().position(|&pick| pick == i[dim]) {
+                    Some(row) => b.along(i, dim, row),
+                    None => a.at(i),
+                };
+                let array = Array::from_fn(sizes, written);
+                ("set_rows", (x.set_rows(&self.indices(&picks), &rows), array))
+            }
+            _ => {
+                let columns = 1 + self.below(5);
+                let is_batched = last > 1 && self.below(2) == 0;
+                let batch = if is_batched { &sizes[..last - 1] } else { &[] };
+                let (weight, w) = self.leaf(&[batch, &[columns, width]].concat());
+                let product = |i: &[usize]| {
+                    let right = |k| w.at(&[&i[..batch.len()], &[i[last], k]].concat());
+                    (0..width).map(|k| a.along(i, last, k) * right(k)).sum()
+                };
+                let array = Array::from_fn(&with(sizes, last, columns), product);
+                ("matmul", (x.matmul(&weight.transpose(-1, -2)), array))
+            }
+        })
+    }
+
+    fn indices(&self, picks: &[usize]) -> Tensor {
+        let picks: Vec<i64> = picks.iter().map(|&pick| pick as i64).collect();
+        self.ctx.tensor(&picks, picks.len()).unwrap()
+    }
+
+    fn check(&self, (x, a): &Pair) {
+        let what = || format!("on {:?} after {:#?}", self.device, self.log);
+        assert_eq!(x.sizes(), a.sizes, "{}", what());
+        assert_close(&values(x), &a.data, 2e-3, what);
+    }
+
+    fn run(&mut self, steps: usize) {
+        let mut current = self.any_leaf();
+        for _ in 0..steps {
+            let (x, a) = &current;
+            let next = match self.below(3) {
+                0 => self.view(x, a),
+                1 => self.elementwise(x, a),
+                _ => self.along_a_dimension(x, a),
+            };
+            let Some((name, (mut x, mut a))) = next else { continue };
+            if a.data.len() > MOST_ELEMENTS {
+                continue;
+            }
+            if a.data.iter().any(|a| a.abs() > 8.0) {
+                (x, a) = ((x * 0.125).tanh(), a.map(|a| (a * 0.125).tanh()));
+            }
+            self.log.push(format!("{name} -> {:?}", a.sizes));
+            current = (x, a);
+            match self.below(16) {
+                0..=3 => self.held.push(current.clone()),
+                4 => self.check(&current),
+                5 => self.ctx.eval(self.held.iter().map(|(x, _)| x)).unwrap(),
+                6 => drop(self.held.pop()),
+                7 if !self.held.is_empty() => {
+                    let at = self.below(self.held.len());
+                    self.log.push(format!("swap with held {at}"));
+                    std::mem::swap(&mut current, &mut self.held[at]);
+                }
+                _ => {}
+            }
+        }
+        self.check(&current);
+        self.held.iter().for_each(|pair| self.check(pair));
+    }
+}
+
+#[test]
+fn random_chains_agree_with_a_naive_evaluator() {
+    for (ctx, device) in &every_target() {
+        for seed in 0..400 {
+            let (rng, log) = (Pcg64Mcg::seed_from_u64(seed), vec![format!("seed {seed}")]);
+            Chain { ctx, device, rng, held: Vec::new(), log }.run(24);
+        }
+    }
+}
+
+#[test]
+fn a_chain_of_100_000_ops_evaluates_and_drops_on_a_default_stack() {
+    let run = || {
+        let ctx = Context::cpu().unwrap();
+        let chain = || (0..100_000).fold(ctx.zeros(3), |x, _| x + 1.0);
+        assert_eq!(values(&chain()), [100_000.0; 3]);
+        drop(chain());
+    };
+    std::thread::spawn(run).join().unwrap();
+}
+
+#[test]
+fn graphs_of_one_size_but_other_wiring_do_not_share_a_plan() {
+    for (ctx, device) in every_target() {
+        let x = ctx.full(4, 2.0).to_device(&device);
+        x.eval().unwrap();
+        for _ in 0..2 {
+            let square = &x * &x;
+            assert_eq!(values(&((&square + &x) + &x)), [8.0; 4]);
+            let square = &x * &x;
+            assert_eq!(values(&((&square + &x) + &square)), [10.0; 4]);
+        }
+    }
+}
+
+#[test]
+fn a_bad_index_is_an_error_and_the_context_goes_on() {
+    for (ctx, device) in every_target() {
+        let table = ctx.ones((4, 8)).to_device(&device);
+        table.eval().unwrap();
+        let given = ctx.tensor(&[4i64], 1).unwrap();
+        for index in [given.clone(), &given - 5, given.to_device(&device) * 2] {
+            let error = index.embedding(&table).eval().unwrap_err();
+            assert!(matches!(error, ggml_torch::Error::IndexOutOfRange { size: 4, .. }), "{error}");
+            assert!(table.set_rows(&index, &ctx.zeros((1, 8))).eval().is_err());
+        }
+        assert_eq!(values(&(given - 1).embedding(&table)), [1.0; 8]);
+    }
+}

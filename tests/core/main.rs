@@ -1,0 +1,11 @@
+//! The lazy graph and the devices that run it.
+
+mod attention;
+mod buffers;
+mod chains;
+mod devices;
+mod naive;
+mod scheduler;
+mod support;
+mod threads;
+mod workers;
