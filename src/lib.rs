@@ -40,3 +40,7 @@ pub use tensor::{ConvOptions, CrossEntropyOptions, Indexer, PoolOptions, Reducti
 
 /// This library's version, with the ggml and the backends that were linked. Meant for people.
 pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("GGML_TORCH_ENGINE"), ")");
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/porting.md")]
+struct PortingGuide;

@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use indexmap::IndexMap;
 
+use super::stored::PICKLE_ADVICE;
 use super::{StoredTensor, read_json, safetensors};
 use crate::{Error, Result};
 
@@ -47,9 +48,7 @@ pub(super) fn find_weights(folder: &Path) -> Result<Weights> {
     Ok(match (&files[..], &ggufs[..]) {
         ([], [only]) => Weights::Gguf(folder.join(only)),
         ([], []) => Weights::Absent(match [".bin", ".pt", ".pth"].map(ending).concat().first() {
-            Some(name) => {
-                format!("{name:?} is a pickle, which is not read: save it as safetensors")
-            }
+            Some(name) => format!("{name:?} {PICKLE_ADVICE}"),
             None => format!("the folder has neither {SINGLE} nor a GGUF file"),
         }),
         _ => Weights::Absent(format!("name one of the files {:?}", [files, ggufs].concat())),

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use super::folder::{self, Weights};
-use super::stored::Source;
+use super::stored::{PICKLE_ADVICE, Source};
 use super::{Gguf, StoredTensor, read_json, safetensors};
 use crate::{Error, Result};
 
@@ -51,6 +51,12 @@ impl Checkpoint {
                 _ if name.ends_with(".index.json") => Weights::Safetensors(folder::shards(path)?),
                 _ if name.ends_with(".safetensors") || safetensors::is_start(&start) => {
                     Weights::Safetensors(vec![path.to_owned()])
+                }
+                // torch.save writes a ZIP archive, or before version 1.6 a bare pickle.
+                _ if !name.ends_with(".zip")
+                    && matches!(start[..], [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..]) =>
+                {
+                    return Err(Error::format(path, format!("this {PICKLE_ADVICE}")));
                 }
                 _ => Weights::Gguf(path.to_owned()),
             };

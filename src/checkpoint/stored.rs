@@ -245,6 +245,11 @@ impl fmt::Debug for StoredTensor {
     }
 }
 
+/// Follows the name of a `.pt` or `.bin` file. Loading a pickle can run code, so PyTorch must.
+pub(super) const PICKLE_ADVICE: &str = "is a PyTorch pickle, which is not read. Convert it in Python: \
+    state = torch.load(FILE, 'cpu', weights_only=True); safetensors.torch.save_file(\
+    {k: v.contiguous().clone() for k, v in state.items()}, 'model.safetensors')";
+
 /// Names what a download that went wrong leaves in place of a model, from its first bytes.
 pub(super) fn mistaken_download(start: &[u8]) -> Option<&'static str> {
     match start {

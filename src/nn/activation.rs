@@ -4,24 +4,32 @@ use super::{Forward, Module, trace};
 use crate::Tensor;
 
 /// An activation function as a layer.
-#[derive(Clone, Copy, Debug, PartialEq, Module)]
+///
+/// It deserializes from the names in transformers' configs, such as `"gelu_new"`.
+#[derive(Clone, Copy, Debug, PartialEq, Module, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Activation {
     /// [`Tensor::relu`].
     Relu,
     /// [`Tensor::gelu`].
+    #[serde(alias = "gelu_python")]
     Gelu,
     /// [`Tensor::gelu_tanh`].
+    #[serde(alias = "gelu_new", alias = "gelu_fast", alias = "gelu_pytorch_tanh")]
     GeluTanh,
     /// [`Tensor::silu`].
+    #[serde(alias = "swish")]
     Silu,
     /// [`Tensor::tanh`].
     Tanh,
     /// [`Tensor::sigmoid`].
     Sigmoid,
     /// [`Tensor::leaky_relu`] with its slope.
+    #[serde(skip)]
     LeakyRelu(f32),
     /// [`Tensor::elu`] with its alpha.
+    #[serde(skip)]
     Elu(f32),
     /// [`Tensor::softplus`].
     Softplus,
@@ -60,6 +68,6 @@ pub struct Identity;
 
 impl Forward for Identity {
     fn forward(&self, x: &Tensor) -> Tensor {
-        x.clone()
+        trace::layer(self, x, x.clone())
     }
 }

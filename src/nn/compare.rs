@@ -130,7 +130,9 @@ impl Comparison {
     /// The largest relative error that counts as a match. The default is 1e-4, which suits F32.
     ///
     /// An element's error is relative to its expected magnitude plus the root mean square of the
-    /// expected tensor. NaN and infinities must be in the same places.
+    /// expected tensor. NaN and infinities must be in the same places. Rounding adds up in a deep
+    /// model, so an error of up to ten times the tolerance matches too if it grew gradually: to at
+    /// most five times the largest before it.
     pub fn tolerance(self, tolerance: f32) -> Self {
         Self { tolerance, ..self }
     }
@@ -138,29 +140,35 @@ impl Comparison {
     /// The path of the first module whose output differs, which is empty for the model itself.
     /// `None` means that all match.
     pub fn first_divergence(&self) -> Option<&str> {
-        self.rows.iter().find(|row| self.differs(&row.output)).map(|row| row.path.as_str())
+        let mut judged = self.judged();
+        judged.find(|(row, limit)| exceeds(&row.output, *limit)).map(|(row, _)| row.path.as_str())
     }
 
-    fn differs(&self, difference: &Option<Difference>) -> bool {
-        difference.as_ref().is_some_and(|difference| match difference {
-            Difference::Shape { .. } => true,
-            Difference::Values { relative, .. } => *relative > self.tolerance.into(),
+    /// Each row with the largest error that it may have.
+    fn judged(&self) -> impl Iterator<Item = (&Row, f64)> {
+        let (tolerance, mut worst) = (f64::from(self.tolerance), 0.0_f64);
+        self.rows.iter().map(move |row| {
+            let limit = (5.0 * worst).min(10.0 * tolerance).max(tolerance);
+            worst = worst.max(row.error());
+            (row, limit)
         })
     }
 
     fn verdict(&self) -> String {
-        let Some(at) = self.rows.iter().position(|row| self.differs(&row.output)) else {
+        let first =
+            self.judged().enumerate().find(|(_, (row, limit))| exceeds(&row.output, *limit));
+        let Some((at, (row, limit))) = first else {
             let compared = self.rows.iter().filter(|row| row.output.is_some()).count();
-            let (tolerance, recorded) = (self.tolerance, self.recorded);
+            let (worst, recorded) =
+                (self.rows.iter().map(Row::error).fold(0.0, f64::max), self.recorded);
             return format!(
-                "All match within {tolerance:e}. Compared {compared} of {recorded} recorded outputs."
+                "All match, to {worst:.1e}. Compared {compared} of {recorded} recorded outputs."
             );
         };
-        let row = &self.rows[at];
         let last_good = self.rows[..at].iter().rfind(|row| row.output.is_some());
         let since = last_good.map_or("the model's inputs".into(), Row::label);
         let advice = match &row.input {
-            Some(_) if self.differs(&row.input) => {
+            Some(_) if exceeds(&row.input, limit) => {
                 format!("Its input differs already: check the code between {since} and it.")
             }
             Some(_) => "Its input matches: check its weights and settings.".into(),
@@ -170,7 +178,21 @@ impl Comparison {
     }
 }
 
+fn exceeds(difference: &Option<Difference>, limit: f64) -> bool {
+    difference.as_ref().is_some_and(|difference| match *difference {
+        Difference::Shape { .. } => true,
+        Difference::Values { relative, .. } => relative > limit,
+    })
+}
+
 impl Row {
+    fn error(&self) -> f64 {
+        match self.output {
+            Some(Difference::Values { relative, .. }) => relative,
+            _ => 0.0,
+        }
+    }
+
     fn label(&self) -> String {
         match (self.path.escape_debug().to_string(), self.call) {
             (path, _) if path.is_empty() => "(model)".into(),
@@ -184,14 +206,14 @@ impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines =
             vec![["module", "shape", "largest error", "relative", ""].map(String::from)];
-        for row in &self.rows {
+        for (row, limit) in self.judged() {
             let [absolute, relative, note] = match &row.output {
                 None => ["", "", "not recorded"].map(String::from),
                 Some(Difference::Shape { expected }) => {
                     ["", "", &format!("DIFFERS: PyTorch has {expected:?}")].map(String::from)
                 }
                 Some(Difference::Values { absolute, relative }) => {
-                    let note = if self.differs(&row.output) { "DIFFERS" } else { "" };
+                    let note = if exceeds(&row.output, limit) { "DIFFERS" } else { "" };
                     [format!("{absolute:.1e}"), format!("{relative:.1e}"), note.into()]
                 }
             };
@@ -231,6 +253,9 @@ fn aligned(actual: &Tensor, expected: &Tensor) -> Option<[Tensor; 2]> {
     let same_rows = actual.sizes().last() == expected.sizes().last();
     if actual.numel() == expected.numel() && same_rows && actual.dim() != expected.dim() {
         return Some([actual.clone(), expected.clone()]);
+    }
+    if (actual.numel() == 0) != (expected.numel() == 0) {
+        return None;
     }
     let sizes = broadcast_sizes(actual.sizes(), expected.sizes())
         .filter(|sizes| sizes[..] == *actual.sizes() || sizes[..] == *expected.sizes())?;

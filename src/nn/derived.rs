@@ -4,7 +4,9 @@ use std::borrow::Cow;
 use std::fmt::Debug;
 
 use super::Module;
-use crate::{AttentionOptions, Context, DType, Pairing, RopeConfig, Tensor};
+use crate::{
+    AttentionOptions, Context, ConvOptions, DType, Pairing, PoolOptions, RopeConfig, Tensor,
+};
 
 /// What a field holds. An empty name means that the member is flattened into its owner.
 pub enum Member<'a, T, M> {
@@ -99,5 +101,5 @@ macro_rules! without_weights {
 
 without_weights!(|value| Member::Setting(value); bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize);
 without_weights!(|value| Member::Setting(value); f32, f64, String, &'static str, DType, Pairing);
-without_weights!(|value| Member::Setting(value); crate::ConvOptions, crate::PoolOptions);
+without_weights!(|value| Member::Setting(value); ConvOptions, PoolOptions);
 without_weights!(|_| Member::Nothing; AttentionOptions, Context, RopeConfig);

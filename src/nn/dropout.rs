@@ -1,6 +1,6 @@
 //! The dropout layer.
 
-use super::{Forward, Module};
+use super::{Forward, Module, trace};
 use crate::Tensor;
 
 /// While training, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`.
@@ -56,9 +56,9 @@ impl Forward for Dropout {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         if !self.training || self.p == 0.0 {
-            return x.clone();
+            return trace::layer(self, x, x.clone());
         }
         let is_kept = x.context().rand(x.sizes()).ge(self.p);
-        x * is_kept.if_else((1.0 - self.p).recip(), 0.0)
+        trace::layer(self, x, x * is_kept.if_else((1.0 - self.p).recip(), 0.0))
     }
 }

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use super::StateDict;
 use super::derived::MemberMut;
 use super::module::slots;
-use crate::{DType, Error, LoadReport, Result, Tensor};
+use crate::{Backend, DType, Error, LoadReport, Result, Tensor};
 
 pub(super) fn load(module: MemberMut<'_>, state: &StateDict, strict: bool) -> Result<LoadReport> {
     let slots = slots(module);
@@ -43,23 +43,36 @@ pub(super) fn load(module: MemberMut<'_>, state: &StateDict, strict: bool) -> Re
     }
 
     // Fields that take one tensor stay tied, also where it has to be converted.
-    let mut converted = HashMap::new();
+    let (mut converted, mut replacements) = (HashMap::new(), Vec::new());
     for (slot, given) in slots.into_iter().zip(values) {
-        if let Some(given) = given {
-            let entry = converted.entry((given.identity(), slot.tensor.dtype()));
-            *slot.tensor = entry.or_insert_with(|| fitted(given, slot.tensor)).clone();
-        }
+        let (field, Some(given)) = (slot.tensor, given) else { continue };
+        let device = device_of(field).map(|device| device.name().to_owned());
+        let needs = (given.identity(), field.dtype(), field.requires_grad(), device);
+        let value = match converted.entry(needs) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(fitted(given, field)?),
+        };
+        replacements.push((field, value.clone()));
     }
+    replacements.into_iter().for_each(|(field, value)| *field = value);
     Ok(report)
 }
 
 /// Floats keep their storage type. Anything else takes the dtype of the field, as in PyTorch.
-fn fitted(given: &Tensor, field: &Tensor) -> Tensor {
-    match (given.dtype().is_floating_point(), field.dtype().is_floating_point()) {
-        (true, true) => given.clone(),
+fn fitted(given: &Tensor, field: &Tensor) -> Result<Tensor> {
+    let given = given.detach();
+    let value = match (given.dtype().is_floating_point(), field.dtype().is_floating_point()) {
+        (true, true) => given,
         (false, true) => given.float(),
         (_, false) => given.to(field.dtype()),
-    }
+    };
+    let value = device_of(field).map_or(Ok(value.clone()), |device| value.sent_to(&device))?;
+    Ok(value.requires_grad_(field.requires_grad()))
+}
+
+/// Where a tensor was put, unless that is the CPU.
+fn device_of(tensor: &Tensor) -> Option<Backend> {
+    tensor.context().scheduler().tensor_backend(tensor).filter(|backend| !backend.is_cpu())
 }
 
 pub(super) fn convert(module: MemberMut<'_>, dtype: DType) -> Result<()> {
@@ -79,7 +92,9 @@ pub(super) fn convert(module: MemberMut<'_>, dtype: DType) -> Result<()> {
     let mut converted = HashMap::new();
     for slot in &slots {
         if let Entry::Vacant(entry) = converted.entry(slot.tensor.identity()) {
-            entry.insert(slot.tensor.to(dtype)).eval().map_err(|error| match error {
+            let trains = dtype == DType::F32 && slot.tensor.requires_grad();
+            let value = if trains { slot.tensor.clone() } else { slot.tensor.detach().to(dtype) };
+            entry.insert(value).eval().map_err(|error| match error {
                 Error::InvalidArgument(why) => {
                     Error::InvalidArgument(format!("{}: {why}", slot.key.escape_debug()))
                 }

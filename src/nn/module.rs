@@ -49,7 +49,8 @@ pub trait Module: Field + Any + Send + Sync {
 
     /// Replaces every parameter and buffer with the tensor under its key, in that tensor's dtype.
     ///
-    /// A tied field whose own key is absent follows the field that it is tied to. Nothing is copied.
+    /// A tied field whose own key is absent follows the field that it is tied to. A field keeps
+    /// its device and whether it requires gradients; for a frozen one on the CPU nothing is copied.
     /// On any missing, unexpected or misshapen key the module is left unchanged, and
     /// [`Error::StateDict`](crate::Error::StateDict) lists them all.
     fn load_state_dict(&mut self, state: &StateDict) -> Result<()> {
@@ -66,7 +67,8 @@ pub trait Module: Field + Any + Send + Sync {
     /// Stores the weight matrices as `dtype`, such as F16 or Q8_0, and keeps ties.
     ///
     /// Vectors, buffers and matrices whose rows are not whole blocks stay as they are, except that
-    /// F32 converts every float. After an error the module is unchanged.
+    /// F32 converts every float. Weights that leave F32 are frozen. After an error the module is
+    /// unchanged.
     ///
     /// ```
     /// use ggml_torch::nn::{Linear, Module};

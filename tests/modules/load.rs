@@ -1,3 +1,4 @@
+use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::nn::{Embedding, Forward, Linear, Module, StateDict};
 use ggml_torch::{Context, DType, Error, Tensor};
 
@@ -91,6 +92,31 @@ fn floats_keep_their_storage_type_and_integers_take_the_fields() {
     assert_eq!(model.output.bias.unwrap().dtype(), DType::BF16);
     assert_eq!(model.positions.dtype(), DType::I64);
     assert_eq!(values(&model.positions), [4.0, 5.0, 6.0]);
+}
+
+#[test]
+fn a_pickle_is_refused_with_the_way_to_convert_it() {
+    for start in [&b"PK\x03\x04\0\0\x08\x08"[..], b"\x80\x02\x8a\x0al\xfc\x9cF"] {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("pytorch_model.bin");
+        std::fs::write(&file, start).unwrap();
+        for path in [folder.path(), &file] {
+            let message = Checkpoint::open(path).unwrap_err().to_string();
+            assert!(message.contains("safetensors.torch.save_file("), "{message}");
+        }
+    }
+}
+
+#[test]
+fn a_field_keeps_whether_it_is_trained() {
+    let ctx = context();
+    let (mut trained, mut frozen) = (tied(&ctx), tied(&ctx));
+    trained.requires_grad_(true);
+    frozen.load_state_dict(&trained.state_dict()).unwrap();
+    assert!(!frozen.parameters().iter().any(Tensor::requires_grad));
+    trained.load_state_dict(&tied(&ctx).state_dict()).unwrap();
+    assert!(trained.parameters().iter().all(Tensor::requires_grad));
+    assert_eq!((trained.parameters().len(), frozen.parameters().len()), (2, 2));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Modules, state dicts, loading, and the tools for looking into a model.
 
+mod compare;
 mod derive;
 mod inspect;
 mod load;

@@ -6,9 +6,10 @@ use anyhow::{Result, bail, ensure};
 
 /// In the order of downloading: a vocabulary comes after its settings and weights come last, so
 /// that an interrupted download never looks complete.
-const SETTINGS: [&str; 6] = [
+const SETTINGS: [&str; 7] = [
     "config.json",
     "generation_config.json",
+    "preprocessor_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
