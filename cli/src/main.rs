@@ -3,19 +3,23 @@
 mod args;
 mod bench;
 mod chat;
+mod devices;
 mod generate;
 mod hub;
 mod logits;
 mod output;
 mod perplexity;
+mod placement;
 mod runtime;
 mod sampling;
+mod spelling;
 mod tokenize;
+mod worker;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Generate text with, inspect and convert GGUF and Hugging Face checkpoints.
 #[derive(Parser)]
@@ -33,6 +37,8 @@ enum Command {
     Perplexity(perplexity::Args),
     Bench(bench::Args),
     Tokenize(tokenize::Args),
+    Devices(devices::Args),
+    Worker(worker::Args),
 }
 
 impl Command {
@@ -44,12 +50,15 @@ impl Command {
             Self::Perplexity(args) => perplexity::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Tokenize(args) => tokenize::run(args),
+            Self::Devices(args) => devices::run(args),
+            Self::Worker(args) => worker::run(args),
         }
     }
 }
 
 fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let cli = match Cli::try_parse_from(spelling::long_forms(std::env::args_os(), &Cli::command()))
+    {
         Ok(cli) => cli,
         Err(usage) => {
             // There is nowhere left to report a failure to print.

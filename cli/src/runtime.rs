@@ -8,6 +8,8 @@ use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::model::{LoadOptions, Model, Session};
 use ggml_torch::{Backend, BackendScheduler, Context, DType};
 
+use crate::placement::PlacementArgs;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Running")]
 pub struct RuntimeArgs {
@@ -26,6 +28,9 @@ pub struct RuntimeArgs {
     /// Read the weights into memory instead of mapping the file
     #[arg(long)]
     no_mmap: bool,
+
+    #[command(flatten)]
+    placement: PlacementArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -37,8 +42,13 @@ enum CacheType {
 impl RuntimeArgs {
     pub fn load(&self, checkpoint: &Checkpoint) -> Result<Model> {
         let cpu = self.threads.map(|threads| Backend::cpu(threads.get())).transpose()?;
-        let context = Context::new(BackendScheduler::new(cpu)?);
-        Ok(Model::from_checkpoint(&context, checkpoint, &LoadOptions::new())?)
+        let context =
+            Context::new(BackendScheduler::new(self.placement.devices()?.into_iter().chain(cpu))?);
+        Ok(Model::from_checkpoint(
+            &context,
+            checkpoint,
+            &LoadOptions::new().placement(self.placement.placement()),
+        )?)
     }
 
     pub fn open(&self, path: &Path) -> Result<Checkpoint> {

@@ -1,5 +1,7 @@
 //! Which backend each step runs on.
 
+use rustc_hash::FxHashSet;
+
 use super::Op;
 use super::program::{Edge, Step};
 
@@ -9,11 +11,12 @@ pub(super) struct Placement {
     cpu: usize,
     /// Whether each step so far is, or follows, one that had a reason for its place.
     anchored: Vec<bool>,
+    pinned: FxHashSet<usize>,
 }
 
 impl Placement {
     pub fn new(backends: usize) -> Self {
-        Self { cpu: backends - 1, anchored: Vec::new() }
+        Self { cpu: backends - 1, anchored: Vec::new(), pinned: FxHashSet::default() }
     }
 
     /// Sets the device of the last step. Any others that are new since the last call are stored.
@@ -36,9 +39,13 @@ impl Placement {
         let follows_a_weight = anchor.filter(is_stored).is_some();
         step.device = device.unwrap_or(self.cpu);
         self.anchored.push(device.is_some());
+        self.pinned.extend(pinned.map(|_| earlier.len()));
 
         // A norm joins its weight, so that one tensor and not two crosses to a new device.
-        if let (Op::Binary(_), true) = (&step.op, follows_a_weight) {
+        if matches!(step.op, Op::Binary(_))
+            && follows_a_weight
+            && !self.pinned.contains(&step.inputs[0].step)
+        {
             let input = &mut earlier[step.inputs[0].step];
             if matches!(input.op, Op::Normalize { .. }) && input.uses == 1 {
                 input.device = step.device;

@@ -5,9 +5,9 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::architecture::Blueprint;
-use super::{CausalLm, Model};
-use crate::checkpoint::{Checkpoint, Gguf};
+use super::architecture::{Blueprint, Weight};
+use super::{CausalLm, Model, Placement};
+use crate::checkpoint::{Checkpoint, Gguf, StoredTensor};
 use crate::nn::StateDict;
 use crate::{Context, Result, text};
 
@@ -18,12 +18,18 @@ type Build = dyn Fn(&Context, &Checkpoint) -> Result<Box<dyn CausalLm>> + Send +
 #[must_use]
 pub struct LoadOptions {
     architectures: BTreeMap<String, Arc<Build>>,
+    placement: Placement,
 }
 
 impl LoadOptions {
     /// The defaults.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Where the weights go, if the context has backends beside the CPU.
+    pub fn placement(self, placement: Placement) -> Self {
+        Self { placement, ..self }
     }
 
     /// Registers an architecture of your own, in place of any built-in one of that name.
@@ -44,7 +50,10 @@ impl LoadOptions {
 
 impl fmt::Debug for LoadOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LoadOptions").field("architectures", &self.architectures.keys()).finish()
+        f.debug_struct("LoadOptions")
+            .field("architectures", &self.architectures.keys())
+            .field("placement", &self.placement)
+            .finish()
     }
 }
 
@@ -71,17 +80,36 @@ impl Model {
         options: &LoadOptions,
     ) -> Result<Self> {
         let own = checkpoint.architecture().ok().and_then(|name| options.architectures.get(name));
-        let (mut module, state) = match own {
-            Some(build) => (build(ctx, checkpoint)?, checkpoint.state_dict(ctx)?),
+        let (mut module, state, homes) = match own {
+            Some(build) => {
+                let module = build(ctx, checkpoint)?;
+                let bytes = |key: &str| checkpoint.tensor(key).map(StoredTensor::nbytes);
+                let homes = options.placement.resolve(ctx, &module.state_dict(), bytes)?;
+                (module, checkpoint.state_dict(ctx)?, homes)
+            }
             None => {
                 let Blueprint { module, config, weights, .. } = Blueprint::new(ctx, checkpoint)?;
-                let weights = weights.iter().filter(|(key, _)| !config.rope.reads(key));
-                let state = weights.map(|(key, weight)| Ok((key, weight.load(ctx)?)));
-                (module, state.collect::<Result<StateDict>>()?)
+                let bytes = |key: &str| {
+                    weights.get(key).map(|x| x.dtype().bytes(x.sizes().iter().product()))
+                };
+                let homes = options.placement.resolve(ctx, &module.state_dict(), bytes)?;
+                // Each goes on its way before the next is read, so the host never holds them all.
+                let load = |(key, weight): (&str, &Weight)| {
+                    let mut tensor = weight.load(ctx)?;
+                    if let Some(home) = homes.get(key) {
+                        tensor = tensor.sent_to(home)?;
+                        weight.release();
+                    }
+                    Ok((key.to_owned(), tensor))
+                };
+                let wanted = weights.iter().filter(|(key, _)| !config.rope.reads(key));
+                (module, wanted.map(load).collect::<Result<StateDict>>()?, homes)
             }
         };
         module.eval();
         module.load_state_dict(&state)?;
+        drop(state);
+        module.place(&|key| homes.get(key).cloned())?;
         let mut model = Self::from_box(ctx, module);
         model.set_end_tokens(text::declared_end_tokens(checkpoint)?);
         Ok(model)

@@ -34,7 +34,7 @@ impl Tensor {
         let (dtype, bytes) = (whole.dtype(), whole.bytes()?);
         let storage = Storage::copy_on(backend, dtype, self.sizes(), &bytes)?;
         bytes.release();
-        Ok(self.context.stored(dtype, self.sizes(), storage))
+        Ok(self.context.stored(dtype, self.sizes(), storage).requires_grad_(self.requires_grad()))
     }
 
     /// Computes the value and moves it into `buffer`, for all clones and views of this tensor.

@@ -4,6 +4,7 @@ mod attention;
 mod buffers;
 mod chains;
 mod devices;
+mod models;
 mod naive;
 mod scheduler;
 mod support;

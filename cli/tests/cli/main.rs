@@ -3,6 +3,7 @@
 mod chat;
 mod generate;
 mod hub;
+mod workers;
 
 use std::process::{Command, Output};
 
