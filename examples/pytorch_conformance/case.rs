@@ -39,7 +39,8 @@ impl Case {
         let positional = args.iter().map(|value| (None, value));
         let named = kwargs.iter().map(|(name, value)| (Some(name.clone()), value));
         let args = positional.chain(named).map(|(name, value)| Ok((name, Arg::parse(ctx, value)?)));
-        Ok(Self { call: Call::new(ctx, op, args.collect::<Result<_, String>>()?), json })
+        let call = Call::new(ctx, op, args.collect::<Result<_, String>>()?);
+        Ok(Self { call: call.map_tensors(|x| x.to_device(&ctx.backends()[0])), json })
     }
 
     pub fn check(&self) -> Verdict {

@@ -13,7 +13,7 @@ mod ops;
 use std::error::Error;
 use std::process::ExitCode;
 
-use ggml_torch::Context;
+use ggml_torch::{Backend, BackendScheduler, Context};
 
 use crate::case::{Case, Verdict};
 
@@ -28,14 +28,27 @@ fn main() -> ExitCode {
     }
 }
 
+/// The device that `--device` names, or the first of the worker at that address.
+fn take_device(arguments: &mut Vec<String>) -> ggml_torch::Result<Option<Backend>> {
+    let Some(at) = arguments.windows(2).position(|pair| pair[0] == "--device") else {
+        return Ok(None);
+    };
+    let name: String = arguments.drain(at..at + 2).skip(1).collect();
+    match name.contains(':') {
+        true => Ok(Backend::connect(&name)?.into_iter().next()),
+        false => Backend::by_name(&name).map(Some),
+    }
+}
+
 /// Whether no case failed.
 fn run() -> Result<bool, Box<dyn Error>> {
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let mut arguments: Vec<String> = std::env::args().skip(1).collect();
+    let device = take_device(&mut arguments)?;
     let [path] = &arguments[..] else {
-        return Err("usage: pytorch_conformance CASES.jsonl".into());
+        return Err("usage: pytorch_conformance [--device NAME|HOST:PORT] CASES.jsonl".into());
     };
     let text = std::fs::read_to_string(path).map_err(|error| format!("{path}: {error}"))?;
-    let ctx = Context::cpu()?;
+    let ctx = Context::new(BackendScheduler::new(device)?);
     // Refusals are panics, and many cases expect one.
     std::panic::set_hook(Box::new(|_| {}));
 
