@@ -6,7 +6,7 @@ GGUF = $(CACHE)/$(notdir $(MODEL))-Q8_0.gguf
 CLI = cargo run --release --quiet --package ggml-torch-cli --
 export PROMPT
 
-.PHONY: run test build setup
+.PHONY: run test test-vulkan build setup
 
 # Fetches MODEL, converts it once, and generates from the converted file.
 run: build
@@ -16,6 +16,12 @@ run: build
 
 test: setup
 	cargo test --release --workspace
+
+# Runs the device tests on Vulkan, loaded as a plugin. docs/backends.md lists what it needs.
+test-vulkan: setup
+	plugin=$$(scripts/plugin/build.sh vulkan) && \
+	export GGML_BACKEND_PATH="$$plugin" GGML_VK_VISIBLE_DEVICES=$${GGML_VK_VISIBLE_DEVICES:-0} && \
+	GGML_TORCH_TEST_DEVICE=Vulkan0 cargo test --release --workspace --test core
 
 build: setup
 	cargo build --release

@@ -103,6 +103,14 @@ impl Executor {
         Err(Error::InvalidArgument("the tensors have nothing left to compute".into()))
     }
 
+    /// For each write of the last plan, whether it was in place.
+    #[cfg(test)]
+    pub fn writes(&self) -> Vec<bool> {
+        let steps = self.plan.iter().flat_map(|plan| &plan.steps);
+        let writes = steps.filter(|step| matches!(step.op, super::Op::Scatter { .. }));
+        writes.map(|step| step.in_place).collect()
+    }
+
     pub fn describe(&self) -> Option<GraphInfo> {
         self.scheduler.describe()
     }

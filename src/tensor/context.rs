@@ -115,11 +115,6 @@ impl Context {
     pub(super) fn next_seed(&self) -> u64 {
         lock(&self.0.seeds).next_u64()
     }
-
-    #[cfg(test)]
-    pub(crate) fn plans_made(&self) -> usize {
-        self.executor().plans_made
-    }
 }
 
 /// Two contexts are equal when one is a clone of the other.

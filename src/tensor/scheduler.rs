@@ -215,3 +215,24 @@ impl Evaluation {
         self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::Context;
+    use crate::model::{Model, Session};
+
+    #[test]
+    fn steady_decoding_keeps_its_plan_and_copies_no_cache() {
+        let ctx = Context::cpu().unwrap();
+        let model = Model::open(&ctx, "tests/data/generation/model.gguf").unwrap();
+        let mut session = Session::new(&model);
+        let mut decode = |token| {
+            session.feed(&[token]).unwrap().eval().unwrap();
+            let executor = ctx.scheduler().executor();
+            (executor.plans_made, executor.writes())
+        };
+        let (plans, writes) = [1, 2, 3].map(&mut decode)[2].clone();
+        assert!(!writes.is_empty() && writes.iter().all(|&in_place| in_place));
+        (4..20).for_each(|token| assert_eq!(decode(token), (plans, writes.clone())));
+    }
+}

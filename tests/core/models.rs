@@ -47,7 +47,7 @@ fn a_decoding_step_leaves_only_the_embedding_and_its_inputs_to_the_cpu() {
     let device = second_device();
     let ctx = context(&[&device]);
     for folder in fixtures() {
-        let model = load(&ctx, &folder.join("model.gguf"), Placement::new()).unwrap();
+        let model = load(&ctx, &folder, Placement::new()).unwrap();
         let mut session = Session::new(&model);
         for tokens in [&[1, 2][..], &[3], &[4]] {
             values(&session.feed(tokens).unwrap());

@@ -40,6 +40,10 @@ impl Lowering<'_> {
         let (is_f32, on_device) = (step.dtype == F32, !self.on_cpu());
         Ok(match step.op {
             Op::Copy => self.native_copy(step),
+            // A worker may be a CPU, whose own kernel reads a table of F16 values.
+            Op::Unary(Unary::GeluTanh) if self.graph.backend().is_remote() => {
+                Some(self.exact_gelu_tanh(&x[0]))
+            }
             Op::Unary(op) => function(op, on_device).map(|function| self.function(function, &x[0])),
             Op::Binary(op) if is_f32 => self.arithmetic(op, &x[0], &x[1]),
             Op::Softmax { log: false } => Some(self.function(Function::Softmax, &x[0])),
@@ -86,6 +90,19 @@ impl Lowering<'_> {
     fn function(&mut self, function: Function, x: &Edge) -> Handle {
         let x = self.dense(x);
         self.graph.function(function, x)
+    }
+
+    /// `x * sigmoid(a * x + b * x^3)`.
+    fn exact_gelu_tanh(&mut self, x: &Edge) -> Handle {
+        let a = 2.0 * std::f32::consts::FRAC_2_PI.sqrt();
+        let (x, graph) = (self.dense(x), &mut self.graph);
+        let linear = graph.function(Function::Scale(a), x);
+        let square = graph.arithmetic(Arithmetic::Mul, x, x);
+        let cube = graph.arithmetic(Arithmetic::Mul, square, linear);
+        let cubic = graph.function(Function::Scale(0.044715), cube);
+        let sum = graph.arithmetic(Arithmetic::Add, cubic, linear);
+        let gate = graph.function(Function::Sigmoid, sum);
+        graph.arithmetic(Arithmetic::Mul, gate, x)
     }
 
     fn arithmetic(&mut self, op: Binary, a: &Edge, b: &Edge) -> Option<Handle> {
