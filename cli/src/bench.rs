@@ -1,9 +1,11 @@
 //! `bench`.
 
+use std::io::Write;
 use std::num::NonZeroU32;
+use std::time::Duration;
 
 use anyhow::Result;
-use ggml_torch::model::GenerateOptions;
+use ggml_torch::model::{GenerateOptions, Model, Session};
 use serde_json::json;
 
 use crate::args::ModelArg;
@@ -36,6 +38,10 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "1")]
     parallel: NonZeroU32,
 
+    /// Run each phase once more, and print the time of each op to stderr
+    #[arg(long)]
+    profile: bool,
+
     /// Print one JSON object: prefill_tokens_per_s and decode_tokens_per_s
     #[arg(long)]
     json: bool,
@@ -43,6 +49,9 @@ pub struct Args {
     #[command(flatten)]
     runtime: RuntimeArgs,
 }
+
+/// Runs once, and gives the time that counts.
+type Phase<'a> = dyn Fn(&mut Session<&Model>) -> Result<Duration> + 'a;
 
 pub fn run(args: Args) -> Result<()> {
     let model = args.runtime.load(&args.runtime.open(&args.model.path()?)?)?;
@@ -61,21 +70,33 @@ pub fn run(args: Args) -> Result<()> {
     let tokens: Vec<u32> = vocabulary.cycle().step_by(5).take(length).collect();
     let options = |count| GenerateOptions::new().ignore_eos(true).max_tokens(count);
 
-    let (mut prefill, mut decode) = (0.0_f64, 0.0_f64);
-    for _ in (0..args.repetitions.get()).filter(|_| prompt > 0) {
-        session.prefill(&tokens[..depth])?;
-        let done = session.generate(&tokens[..depth + prompt], &options(1))?.finish()?;
-        prefill = prefill.max(prompt as f64 / done.prefill_time.as_secs_f64());
-    }
-    for _ in (0..args.repetitions.get()).filter(|_| generated > 0) {
+    // The best rate of `phase`, which finds the first `cached` tokens in the cache.
+    let mut measure = |name: &str, count: usize, cached: usize, phase: &Phase<'_>| -> Result<f64> {
+        let mut best = 0.0_f64;
+        for _ in (0..args.repetitions.get()).filter(|_| count > 0) {
+            session.prefill(&tokens[..cached])?;
+            best = best.max(count as f64 / phase(&mut session)?.as_secs_f64());
+        }
+        if args.profile && count > 0 {
+            session.prefill(&tokens[..cached])?;
+            let (time, profile) = model.context().profile(|| phase(&mut session));
+            time?;
+            writeln!(std::io::stderr(), "{name}\n{profile}\n")?;
+        }
+        Ok(best)
+    };
+    let prefill = measure("prefill", prompt, depth, &|session| {
+        Ok(session.generate(&tokens[..depth + prompt], &options(1))?.finish()?.prefill_time)
+    })?;
+    let decode = measure("decode", generated * parallel, start, &|session| {
         // The first token comes with the prompt, and is not timed.
         let (prompt, options) = (&tokens[..start], options(generated + 1));
         let done = match parallel {
             1 => session.generate(prompt, &options)?.finish()?,
             _ => session.generate_batch(&vec![prompt; parallel], &options)?.remove(0),
         };
-        decode = decode.max((generated * parallel) as f64 / done.decode_time.as_secs_f64());
-    }
+        Ok(done.decode_time)
+    })?;
 
     Ok(output::line(match args.json {
         true => {

@@ -260,6 +260,19 @@ mod tests {
     }
 
     #[test]
+    fn threads_start_only_for_work_to_share_and_sleep_when_there_is_none() {
+        let workers = Workers::new(3);
+        workers.for_each(1, |_| ());
+        assert!(workers.handles.get().is_none());
+        workers.for_each(8, |_| ());
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while workers.shared.sleepers.load(SeqCst) < 2 {
+            assert!(Instant::now() < deadline, "an idle thread is still polling");
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    #[test]
     fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
         let workers = Workers::new(3);
         let failing = || workers.for_each(8, |index| assert_ne!(index, 5));

@@ -135,7 +135,7 @@ impl Tensor {
                 type_name::<T>()
             )));
         }
-        values.extend(stored.iter().filter_map(|&value| T::load(value)));
+        values.extend(stored.iter().map(|&value| T::load(value).expect("it was checked")));
         Ok(values)
     }
 

@@ -3,7 +3,7 @@
 use super::promote::promote;
 use super::{Tensor, must};
 use crate::graph::Op;
-use crate::layout::{broadcast_sizes, checked_numel};
+use crate::layout::{Dims, broadcast_sizes, checked_numel};
 use crate::{DType, Error, Result};
 
 impl Tensor {
@@ -11,7 +11,8 @@ impl Tensor {
     ///
     /// Floats of any storage type give F32. A quantized matrix is used as it is when its blocks
     /// run along the summed dimension, as in `x.matmul(&weight.t())`; the other operand is then
-    /// rounded to 8 bits in blocks. For the exact product, convert the matrix to F32 first.
+    /// rounded to 8 bits in blocks. A large product with an F16 or BF16 matrix is computed in 16
+    /// bits, with a relative error near 1e-4. For the exact product, convert the matrix to F32 first.
     #[track_caller]
     pub fn matmul(&self, other: &Self) -> Self {
         must(self.try_matmul(other))
@@ -82,7 +83,23 @@ impl Tensor {
             self.sizes(),
             weight.sizes()
         );
-        let product = must(self.product("linear", &weight.t()));
+        // The usual case skips the general rules, since a model comes here hundreds of times a token.
+        let is_usual =
+            self.dtype() == DType::F32 && weight.dtype().is_floating_point() && weight.dim() == 2;
+        let product = if is_usual && self.numel() > 0 && weight.numel() > 0 {
+            let (mut sizes, [n, k]) = (Dims::from_slice(self.sizes()), weight.dims());
+            sizes[self.dim() - 1] = n;
+            let rows = self.reshaped(&[self.numel() / k, k]);
+            Self::apply(
+                Op::MatMul,
+                DType::F32,
+                &[rows.size(0), n],
+                &[&rows, &weight.whole_blocks()],
+            )
+            .reshaped(&sizes)
+        } else {
+            must(self.product("linear", &weight.t()))
+        };
         match bias {
             Some(bias) => bias.add_to_product("linear", product),
             None => product,

@@ -10,10 +10,8 @@ pub(super) const FEW_TOKENS: usize = 8;
 /// The tokens that are multiplied between two rounds of prefetching.
 const SLAB: usize = 8;
 
-/// The depth of a panel, which then takes 24 KiB.
-pub(super) const fn chunk_len<S: Simd>() -> usize {
-    2048 / S::LANES
-}
+/// The depth of a panel, which then takes at most 24 KiB. Longer sums would also lose precision.
+pub(super) const CHUNK_LEN: usize = 128;
 
 /// For activations that are one chunk, and weights `[columns, depth]` with contiguous rows.
 pub(super) fn by_dots<S: Simd, E: Element>(
@@ -28,14 +26,14 @@ pub(super) fn by_dots<S: Simd, E: Element>(
         .write(simd, out, tile.step);
 }
 
-/// For activations in chunks of [`chunk_len`], and any weights `[columns, depth]`.
+/// For activations in chunks of [`CHUNK_LEN`], and any weights `[columns, depth]`.
 pub(super) fn by_panels<S: Simd, E: Element>(
     simd: S,
     w: Matrix<'_, E>,
     tile: &Tile<'_>,
     out: &mut [f32],
 ) -> Result<()> {
-    let (width, len, size) = (PANEL_VECTORS * S::LANES, chunk_len::<S>(), size_of::<E>());
+    let (width, len, size) = (PANEL_VECTORS * S::LANES, CHUNK_LEN, size_of::<E>());
     let mut scratch = Scratch::new(len * width)?;
     let panel = scratch.floats();
     let tokens = tile.tokens;

@@ -89,6 +89,14 @@ fn twice(mut body: impl FnMut(usize)) {
     body(1);
 }
 
+#[inline(always)]
+fn four_times(mut body: impl FnMut(usize)) {
+    body(0);
+    body(1);
+    body(2);
+    body(3);
+}
+
 /// An F16 scale and 32 signed bytes.
 pub(super) struct Q8_0;
 
@@ -169,29 +177,40 @@ impl<const FIFTH: bool> Format for AffineK<FIFTH> {
         let min_factor = simd.sub(simd.zero(), simd.float_of_half(simd.shift_right(factors, 16)));
         let scales = [bits(simd, a, 0, 63), simd.or(bits(simd, c, 0, 15), bits(simd, a, 2, 0x30))];
         let mins = [bits(simd, b, 0, 63), simd.or(bits(simd, c, 4, 15), bits(simd, b, 2, 0x30))];
-        for pair in 0..4 {
-            // SAFETY: the nibbles are the block's last 128 bytes.
-            let bytes = unsafe { from.eight(Self::DTYPE.type_size() - 128 + 32 * pair) };
-            twice(
-                #[inline(always)]
-                |half: usize| {
-                    let (number, mut values) = (2 * pair + half, bytes);
-                    for i in 0..8 {
-                        values[i] = bits(simd, bytes[i], 4 * half as i32, 15);
-                        if FIFTH {
-                            let fifth = bits(simd, fifths[i], number as i32, 1);
-                            values[i] = simd.or(values[i], simd.shift_left(fifth, 4));
+        // Where sums are wide, high nibbles stay in place and their scale makes up for it.
+        let in_place = S::WIDE_SUMS && !FIFTH;
+        let high_factor =
+            simd.mul(scale_factor, simd.splat(if in_place { 1.0 / 16.0 } else { 1.0 }));
+        four_times(
+            #[inline(always)]
+            |pair: usize| {
+                // SAFETY: the nibbles are the block's last 128 bytes.
+                let bytes = unsafe { from.eight(Self::DTYPE.type_size() - 128 + 32 * pair) };
+                twice(
+                    #[inline(always)]
+                    |half: usize| {
+                        let (number, mut values) = (2 * pair + half, bytes);
+                        for i in 0..8 {
+                            let (shift, mask) =
+                                if in_place { (0, 15 << (4 * half)) } else { (4 * half, 15) };
+                            values[i] = bits(simd, bytes[i], shift as i32, mask);
+                            if FIFTH {
+                                let fifth = bits(simd, fifths[i], number as i32, 1);
+                                values[i] = simd.or(values[i], simd.shift_left(fifth, 4));
+                            }
                         }
-                    }
-                    let (shift, byte) = (number as i32 % 4 * 8, simd.splat_int(0xff));
-                    let scale =
-                        simd.float(simd.and(simd.shift_right(scales[pair / 2], shift), byte));
-                    let min = simd.float(simd.and(simd.shift_right(mins[pair / 2], shift), byte));
-                    let (scale, extra) = (simd.mul(scale, scale_factor), simd.mul(min, min_factor));
-                    sink(number, &Block { values, scale, extra });
-                },
-            );
-        }
+                        let (shift, byte) = (number as i32 % 4 * 8, simd.splat_int(0xff));
+                        let scale =
+                            simd.float(simd.and(simd.shift_right(scales[pair / 2], shift), byte));
+                        let min =
+                            simd.float(simd.and(simd.shift_right(mins[pair / 2], shift), byte));
+                        let scale = simd.mul(scale, [scale_factor, high_factor][half]);
+                        let extra = simd.mul(min, min_factor);
+                        sink(number, &Block { values, scale, extra });
+                    },
+                );
+            },
+        );
     }
 }
 

@@ -1,6 +1,6 @@
 //! Sorts the rows of `x` into groups that meet the same weights, and packs them.
 
-use super::{MatmulArgs, dim, quantized};
+use super::{MatmulArgs, dim, quantized, words};
 use crate::backend::Workers;
 use crate::kernels::View;
 use crate::kernels::simd::tiles::transpose;
@@ -31,13 +31,25 @@ pub(super) struct Packing {
     depth: usize,
     chunk_len: usize,
     pub chunk_floats: usize,
-    rounded: bool,
+    form: Form,
+}
+
+#[derive(Clone, Copy)]
+enum Form {
+    Floats,
+    Words,
+    Bytes,
 }
 
 impl Packing {
-    pub fn rounded(depth: usize) -> Self {
+    pub fn bytes(depth: usize) -> Self {
         let (chunk_len, chunk_floats) = (quantized::CHUNK_LEN, quantized::CHUNK_FLOATS);
-        Self { depth, chunk_len, chunk_floats, rounded: true }
+        Self { depth, chunk_len, chunk_floats, form: Form::Bytes }
+    }
+
+    pub fn words(depth: usize) -> Self {
+        let (chunk_len, chunk_floats) = (words::CHUNK_LEN, words::CHUNK_FLOATS);
+        Self { depth, chunk_len, chunk_floats, form: Form::Words }
     }
 
     pub fn floats(depth: usize, chunk_len: usize) -> Self {
@@ -46,7 +58,7 @@ impl Packing {
             depth,
             chunk_len,
             chunk_floats: chunk_len.next_multiple_of(MAX_LANES),
-            rounded: false,
+            form: Form::Floats,
         }
     }
 
@@ -142,7 +154,7 @@ impl<'a> Rows<'a> {
         packing: Packing,
         packed: &mut [f32],
     ) -> Result<()> {
-        let Packing { depth, chunk_len, chunk_floats, rounded } = packing;
+        let Packing { depth, chunk_len, chunk_floats, form } = packing;
         let (values, stride) = (self.x.elements::<f32>(), dim(self.x, 0).1);
         let slabs = groups.iter().map(|group| group.len.div_ceil(SLAB)).max().unwrap_or(0);
         let threads = if packed.len() < SMALL_JOB { 1 } else { workers.threads() };
@@ -181,10 +193,13 @@ impl<'a> Rows<'a> {
                             group.packed_at + (chunk * group.len + first + token) * chunk_floats;
                         // SAFETY: each token of a group belongs to one task.
                         let to = unsafe { packed.slice(at, chunk_floats) };
-                        if rounded {
-                            quantized::round_chunk(simd, &from[..len], to);
-                        } else {
-                            to[..len].copy_from_slice(&from[..len]);
+                        match form {
+                            Form::Floats => to[..len].copy_from_slice(&from[..len]),
+                            Form::Words => simd.run(
+                                #[inline(always)]
+                                || words::round_chunk(simd, &from[..len], to),
+                            ),
+                            Form::Bytes => quantized::round_chunk(simd, &from[..len], to),
                         }
                     }
                 }

@@ -8,9 +8,12 @@ mod float;
 mod formats;
 mod groups;
 mod quantized;
+#[cfg(target_arch = "x86_64")]
+mod single;
 #[cfg(test)]
 mod tests;
 mod tile;
+mod words;
 
 use half::{bf16, f16};
 use smallvec::SmallVec;
@@ -78,6 +81,7 @@ pub(crate) fn matmul(cpu: Cpu<'_>, args: &MatmulArgs<'_>, out: &mut [f32]) -> Re
 #[derive(Clone, Copy, PartialEq)]
 enum Method {
     Rounded,
+    Words,
     Dots,
     Columns,
     Panels,
@@ -130,6 +134,11 @@ fn multiply<S: IntSimd>(
     let whole_columns = |w| matches!(dim(w, 1), (len, 1) if len.is_multiple_of(S::LANES));
     let method = if all(&|w| w.dtype.is_quantized()) {
         Method::Rounded
+    } else if words::suits(usual, depth)
+        && width > 4
+        && all(&|w| w.dtype != DType::F32 && dim(w, 0).1 == 1)
+    {
+        Method::Words
     } else if (few || width <= 4) && depth >= S::LANES && all(&|w| dim(w, 0).1 == 1) {
         Method::Dots
     } else if few && args.projections.iter().all(|p| p.w.dtype == DType::F32 && whole_columns(p.w))
@@ -139,8 +148,9 @@ fn multiply<S: IntSimd>(
         Method::Panels
     };
     let packing = match method {
-        Method::Rounded => Packing::rounded(depth),
-        Method::Panels => Packing::floats(depth, float::chunk_len::<S>()),
+        Method::Rounded => Packing::bytes(depth),
+        Method::Words => Packing::words(depth),
+        Method::Panels => Packing::floats(depth, float::CHUNK_LEN),
         Method::Dots | Method::Columns => Packing::floats(depth, depth),
     };
 
@@ -272,7 +282,9 @@ impl<S: IntSimd> Job<'_, S> {
         tile: &Tile<'_>,
         out: &mut [f32],
     ) -> Result<()> {
-        if self.method == Method::Panels {
+        if self.method == Method::Words && size_of::<E>() == 2 {
+            return words::multiply(self.simd, w, tile, out);
+        } else if self.method == Method::Panels {
             return float::by_panels(self.simd, w, tile, out);
         }
         float::by_dots(self.simd, w, tile, out);

@@ -13,7 +13,7 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use super::formats::{AffineK, Block, Coding, Format, Q4_0, Q5_0, Q6K, Q8_0, Source, bits};
 use super::{Lookahead, Tile};
-use crate::kernels::simd::{IntSimd, Scratch, prefetch};
+use crate::kernels::simd::{IntSimd, Scratch, Stream, prefetch};
 use crate::{DType, Result};
 
 /// The most tokens that are multiplied without a panel.
@@ -29,11 +29,11 @@ pub(super) const PANEL_VECTORS: usize = 2;
 /// 32 activations, rounded to bytes.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Rounded {
-    values: [i32; 8],
-    scale: f32,
+pub(super) struct Rounded {
+    pub values: [i32; 8],
+    pub scale: f32,
     /// The sum of the values.
-    sum: f32,
+    pub sum: f32,
     /// The sum of the values times -128, which centres 8-bit weights.
     centring: i32,
     /// The same for the first 16 values.
@@ -90,6 +90,12 @@ pub(super) fn multiply<S: IntSimd>(
     tile: &Tile<'_>,
     out: &mut [f32],
 ) -> Result<()> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(wide) = simd.as_avx512()
+        && let Some(outcome) = super::single::multiply(wide, dtype, weights, step, tile, out)
+    {
+        return outcome;
+    }
     let kernel = match dtype {
         DType::Q8_0 => whole_vectors::<S, Q8_0>,
         DType::Q4_0 => whole_vectors::<S, Q4_0>,
@@ -179,7 +185,7 @@ unsafe fn stream<S: IntSimd, F: Format, const ONE: bool>(
         #[inline(always)]
         move || {
             let pace = S::LANES * F::DTYPE.type_size() * 32 / F::DTYPE.block_size();
-            let mut ahead = rows.start.wrapping_add(S::LANES * rows.step);
+            let mut ahead = Stream::after(rows.start, S::LANES * rows.step);
             let (mut sums, blocks) = ([[[simd.zero()]]; FEW_TOKENS], tile.depth / 32);
             let count = if ONE { 1 } else { tile.tokens.min(FEW_TOKENS) };
             for chunk in 0..blocks.div_ceil(CHUNK) {
@@ -191,10 +197,7 @@ unsafe fn stream<S: IntSimd, F: Format, const ONE: bool>(
                         chunk * CHUNK..blocks.min((chunk + 1) * CHUNK),
                         #[inline(always)]
                         |number, block| {
-                            for line in 0..pace.div_ceil(64) {
-                                prefetch(ahead, 64 * line);
-                            }
-                            ahead = ahead.wrapping_add(pace);
+                            ahead.fetch(pace);
                             let weights = [Weights::new::<F>(simd, block)];
                             for token in 0..count {
                                 let x = [&tokens[token][number]];

@@ -12,6 +12,9 @@ const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 const QUANTIZED: [DType; 6] =
     [DType::Q8_0, DType::Q4_0, DType::Q5_0, DType::Q4_K, DType::Q5_K, DType::Q6_K];
 
+/// The most that rounding to F16 changes a value by, relatively.
+const F16_ROUNDING: f64 = 1.0 / 2048.0;
+
 struct Case {
     x: Operand,
     weights: Vec<(Operand, Option<Vec<f32>>)>,
@@ -37,7 +40,7 @@ impl Case {
         let depth = block
             * match block {
                 1 => pick(&[1, 3, 16, 37, 128, 300, 530]),
-                32 => pick(&[1, 3, 8, 18]),
+                32 => pick(&[1, 3, 5, 8, 18]),
                 _ => pick(&[1, 2]),
             };
         let tokens = pick(&[1, 1, 2, 3, 7, 8, 16, 17, 23, 53, 310]);
@@ -178,8 +181,36 @@ fn rounding_activations_costs_little() {
 }
 
 #[test]
+fn large_products_with_halves_lose_less_than_f16_activations_would() {
+    let rng = &mut rng(3);
+    for round in 0..20 {
+        let dtype = [DType::F16, DType::BF16][round % 2];
+        let (tokens, columns) = (rng.random_range(32..70), rng.random_range(5..110));
+        let depth = 32 * rng.random_range(8..19);
+        let x = Operand::random(rng, DType::F32, &[1, tokens, depth], round % 4 < 3);
+        let w = Operand::random(rng, dtype, &[1, columns, depth], true);
+        Case::plain(x, w).check(1 + round % 5, F16_ROUNDING, &format!("round {round}"));
+    }
+}
+
+#[test]
+fn words_do_not_overflow_or_vanish_at_any_magnitude() {
+    // Equal values, or a single one, make the largest sums.
+    for (size, period) in [(1e-25, 1), (1.0, 1), (1.0, 128), (1e25, 1), (1e25, 128)] {
+        let value = |at: usize| f32::from(at.is_multiple_of(period));
+        let x = dense(DType::F32, [1, 32, 256], |at| size * value(at));
+        let case = Case::plain(x, dense(DType::F16, [1, 8, 256], |at| -value(at)));
+        for_each_simd!(|simd| for got in case.run(simd, 1, 32 * 8).unwrap() {
+            assert!((got / size / (256 / period) as f32 + 1.0).abs() < 5e-4, "{size}: {got}");
+        });
+    }
+}
+
+#[test]
 fn the_largest_bytes_do_not_overflow() {
-    for (dtype, tokens) in QUANTIZED.into_iter().flat_map(|dtype| [(dtype, 2), (dtype, 18)]) {
+    for (dtype, tokens) in
+        QUANTIZED.into_iter().flat_map(|dtype| [(dtype, 1), (dtype, 2), (dtype, 18)])
+    {
         let x =
             dense(DType::F32, [1, tokens, 256], |at| if at / 256 % 2 == 0 { 1.0 } else { -1.0 });
         // One weight in each 16 takes the lowest code, or the highest, and the others the opposite.
@@ -192,7 +223,7 @@ fn the_largest_bytes_do_not_overflow() {
 #[test]
 fn activations_that_are_not_finite_spoil_their_own_row_only() {
     for dtype in QUANTIZED.into_iter().chain(FLOATS) {
-        for tokens in [5, 20] {
+        for tokens in [1, 5, 20, 33] {
             let value = |at| match at {
                 7 => f32::NAN,
                 300 => f32::NEG_INFINITY,
@@ -201,7 +232,13 @@ fn activations_that_are_not_finite_spoil_their_own_row_only() {
                 _ => 1.0,
             };
             let w = Operand::random(&mut rng(1), dtype, &[1, 16, 256], true);
-            Case::plain(dense(DType::F32, [1, tokens, 256], value), w).check(1, 3e-6, "not finite");
+            let in_words = matches!(dtype, DType::F16 | DType::BF16) && words::suits(tokens, 256);
+            let tolerance = if in_words { F16_ROUNDING } else { 3e-6 };
+            Case::plain(dense(DType::F32, [1, tokens, 256], value), w).check(
+                1,
+                tolerance,
+                "not finite",
+            );
         }
     }
 }

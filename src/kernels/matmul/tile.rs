@@ -1,6 +1,6 @@
 //! What the float and the quantized kernels are told of their task.
 
-use crate::kernels::simd::prefetch;
+use crate::kernels::simd::prefetch_far;
 
 /// A product of packed activations `[tokens, depth]` and weights `[columns, depth]`.
 #[derive(Clone, Copy)]
@@ -54,7 +54,7 @@ impl Lookahead {
     pub fn advance(&mut self) {
         for _ in 0..self.runs_at_once.min(self.runs_left) {
             for line in 0..(self.next.addr() % 64 + self.run_bytes).div_ceil(64) {
-                prefetch(self.next, 64 * line);
+                prefetch_far(self.next, 64 * line);
             }
             self.next = self.next.wrapping_add(self.step);
             self.runs_left -= 1;

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{IntSimd, MAX_LANES, Simd, intrinsics};
+use super::{IntSimd, MAX_LANES, Simd, intrinsics, opaque};
 use crate::kernels::{Isa, Level};
 
 #[derive(Clone, Copy)]
@@ -88,8 +88,10 @@ impl IntSimd for Avx2 {
     intrinsics! {
         unsafe fn load_columns(from: *const u8, step: usize) -> [__m256i; 4] = {
             let mut rows = [_mm256_setzero_si256(); 4];
-            for (row, pair) in rows.iter_mut().enumerate() {
-                let low = from.add(row * step);
+            let mut next = opaque(from);
+            for pair in &mut rows {
+                let low = next;
+                next = opaque(next.add(step));
                 *pair = _mm256_loadu2_m128i(low.add(4 * step).cast(), low.cast());
             }
             let [a, b, c, d] = rows;
@@ -98,6 +100,8 @@ impl IntSimd for Avx2 {
             let (ab, cd) = (_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d));
             [first, second, _mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd)]
         };
+        unsafe fn store_words(to: *mut i16, a: __m256i) = _mm_storeu_si128(
+            to.cast(), _mm_packs_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a)));
         unsafe fn store_bytes(to: *mut i8, a: __m256i) = {
             let words = _mm_packs_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
             _mm_storel_epi64(to.cast(), _mm_packs_epi16(words, words))
@@ -106,6 +110,7 @@ impl IntSimd for Avx2 {
 
     intrinsics! {
         fn splat_int(value: i32) -> __m256i = _mm256_set1_epi32(value);
+        fn bits(a: __m256) -> __m256i = _mm256_castps_si256(a);
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
         fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
@@ -135,6 +140,8 @@ impl IntSimd for Avx2 {
         };
         fn dot_add(sums: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i =
             _mm256_add_epi16(sums, _mm256_maddubs_epi16(unsigned, signed));
+        fn dot_add_words(sums: __m256i, a: __m256i, b: __m256i) -> __m256i =
+            _mm256_add_epi32(sums, _mm256_madd_epi16(a, b));
         fn dot_total(sums: __m256i, factor: i16) -> __m256i =
             _mm256_madd_epi16(sums, _mm256_set1_epi16(factor));
     }

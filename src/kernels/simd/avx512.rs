@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{IntSimd, MAX_LANES, Simd, intrinsics};
+use super::{IntSimd, MAX_LANES, Simd, intrinsics, opaque};
 use crate::kernels::{Isa, Level};
 
 #[derive(Clone, Copy)]
@@ -86,15 +86,36 @@ impl Simd for Avx512 {
     }
 }
 
+/// `_mm512_dpwssd_epi32`, which LLVM would split into two instructions to shorten its latency.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot_add_words(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction is enabled, and touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl IntSimd for Avx512 {
     const WIDE_SUMS: bool = true;
     type I = __m512i;
 
+    fn as_avx512(self) -> Option<Self> {
+        Some(self)
+    }
+
     intrinsics! {
         unsafe fn load_columns(from: *const u8, step: usize) -> [__m512i; 4] = {
             let mut rows = [_mm512_setzero_si512(); 4];
-            for (row, four) in rows.iter_mut().enumerate() {
-                let (low, high) = (from.add(row * step), from.add((row + 8) * step));
+            let mut next = opaque(from);
+            for four in &mut rows {
+                let (low, high) = (next, opaque(next.add(8 * step)));
+                next = opaque(next.add(step));
                 let low = _mm256_loadu2_m128i(low.add(4 * step).cast(), low.cast());
                 let high = _mm256_loadu2_m128i(high.add(4 * step).cast(), high.cast());
                 *four = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high);
@@ -105,12 +126,15 @@ impl IntSimd for Avx512 {
             let (ab, cd) = (_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d));
             [first, second, _mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd)]
         };
+        unsafe fn store_words(to: *mut i16, a: __m512i) =
+            _mm256_storeu_si256(to.cast(), _mm512_cvtsepi32_epi16(a));
         unsafe fn store_bytes(to: *mut i8, a: __m512i) =
             _mm_storeu_si128(to.cast(), _mm512_cvtsepi32_epi8(a));
     }
 
     intrinsics! {
         fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
+        fn bits(a: __m512) -> __m512i = _mm512_castps_si512(a);
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
@@ -135,6 +159,8 @@ impl IntSimd for Avx512 {
         };
         fn dot_add(sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i =
             _mm512_dpbusd_epi32(sums, unsigned, signed);
+        fn dot_add_words(sums: __m512i, a: __m512i, b: __m512i) -> __m512i =
+            dot_add_words(sums, a, b);
         fn dot_total(sums: __m512i, factor: i16) -> __m512i =
             _mm512_mullo_epi32(sums, _mm512_set1_epi32(factor.into()));
     }

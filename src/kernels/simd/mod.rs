@@ -8,6 +8,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod prefetch;
 mod scratch;
 mod soft;
 #[cfg(test)]
@@ -16,7 +17,7 @@ pub(crate) mod tiles;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
-pub(crate) use {scratch::*, soft::Soft};
+pub(crate) use {prefetch::*, scratch::*, soft::Soft};
 
 use half::{bf16, f16};
 
@@ -139,13 +140,22 @@ pub(crate) trait IntSimd: Simd {
     const WIDE_SUMS: bool;
     type I: Copy;
 
+    /// For the kernels that are written for AVX-512 alone.
+    #[cfg(target_arch = "x86_64")]
+    fn as_avx512(self) -> Option<Avx512> {
+        None
+    }
+
     fn splat_int(self, value: i32) -> Self::I;
     /// Reads 16 bytes from each of `LANES` rows that are `step` apart. Lane `i` of vector `j` is
     /// the `j`th four bytes of row `i`.
     unsafe fn load_columns(self, from: *const u8, step: usize) -> [Self::I; 4];
     /// Writes each lane as one byte, saturating.
     unsafe fn store_bytes(self, to: *mut i8, a: Self::I);
+    /// Writes each lane as 16 bits, saturating.
+    unsafe fn store_words(self, to: *mut i16, a: Self::I);
 
+    fn bits(self, a: Self::F) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn xor(self, a: Self::I, b: Self::I) -> Self::I;
@@ -165,6 +175,8 @@ pub(crate) trait IntSimd: Simd {
 
     /// Adds the products of each lane's unsigned and signed bytes to `sums`.
     fn dot_add(self, sums: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
+    /// Adds the products of each lane's two signed 16-bit halves to `sums`, in 32 bits.
+    fn dot_add_words(self, sums: Self::I, a: Self::I, b: Self::I) -> Self::I;
     /// What [`dot_add`](Self::dot_add) has summed, times `factor`, in 32 bits.
     fn dot_total(self, sums: Self::I, factor: i16) -> Self::I;
 }
@@ -188,17 +200,17 @@ macro_rules! elements {
 }
 elements!(f32: load, f16: load_f16, bf16: load_bf16);
 
-/// Asks for the cache line `bytes` past `base`, which may be any address.
+/// `pointer`, of which the compiler then knows nothing. It would otherwise keep a pointer for each
+/// of many rows, most of them on the stack.
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
-pub(crate) fn prefetch<T>(base: *const T, bytes: usize) {
-    let address = base.cast::<i8>().wrapping_add(bytes);
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+#[allow(clippy::pointers_in_nomem_asm_block)]
+fn opaque(mut pointer: *const u8) -> *const u8 {
+    // SAFETY: there is no instruction.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address);
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
+        std::arch::asm!("/* {} */", inout(reg) pointer, options(nomem, nostack, preserves_flags))
+    };
+    pointer
 }
 
 /// Implements methods of a vector trait, each as one expression of intrinsics.

@@ -131,7 +131,18 @@ impl IntSimd for Soft<16> {
         unsafe { to.cast::<[i8; 16]>().write(a.map(|lane| lane.clamp(-128, 127) as i8)) }
     }
 
+    unsafe fn store_words(self, to: *mut i16, a: [i32; 16]) {
+        // SAFETY: the caller vouches for 16 words.
+        unsafe { to.cast::<[i16; 16]>().write(a.map(|lane| lane.clamp(-32768, 32767) as i16)) }
+    }
+
+    fn bits(self, a: [f32; 16]) -> [i32; 16] {
+        bytemuck::cast(a)
+    }
+
     lanewise! {
+        dot_add_words(sums, a, b) =
+            sums.wrapping_add((a >> 16) * (b >> 16) + i32::from(a as i16) * i32::from(b as i16));
         and(a, b) = a & b;
         or(a, b) = a | b;
         xor(a, b) = a ^ b;

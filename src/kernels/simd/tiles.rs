@@ -3,7 +3,7 @@
 // Loops over registers index several arrays at once, and must unroll.
 #![allow(clippy::needless_range_loop)]
 
-use super::{Element, MAX_LANES, Simd, prefetch};
+use super::{Element, MAX_LANES, Simd, Stream, prefetch_far};
 
 /// The vectors in a row of the widest tile. Panels are packed to this width.
 pub(crate) const PANEL_VECTORS: usize = 3;
@@ -126,7 +126,7 @@ impl<E: Element> Product<'_, E> {
                     for j in 0..W {
                         vectors[j] = E::load(simd, right.add(j * S::LANES));
                         if size_of::<E>() == 2 && (j * S::LANES).is_multiple_of(32) {
-                            prefetch(right, 2 * (ahead * b.step + j * S::LANES));
+                            prefetch_far(right, 2 * (ahead * b.step + j * S::LANES));
                         }
                     }
                     for i in 0..H {
@@ -199,6 +199,7 @@ impl<E: Element> Dots<'_, E> {
                     for j in 0..4 {
                         right[j] = right[j].add((column + j).min(columns - 1) * b.step);
                     }
+                    let mut stream = Stream::after(right[0], 4 * b.step * size_of::<E>());
                     let mut sums = [[simd.zero(); 4]; H];
                     for vector in 0..depth / S::LANES {
                         let at = vector * S::LANES;
@@ -206,9 +207,11 @@ impl<E: Element> Dots<'_, E> {
                         for i in 0..H {
                             factors[i] = simd.load(left.add(i * a.step + at));
                         }
-                        if (at * size_of::<E>()).is_multiple_of(64) {
+                        if b.step == depth {
+                            stream.fetch(4 * S::LANES * size_of::<E>());
+                        } else if (at * size_of::<E>()).is_multiple_of(64) {
                             for j in 0..4 {
-                                prefetch(right[j].add(at), ahead);
+                                prefetch_far(right[j].add(at), ahead);
                             }
                         }
                         for j in 0..4 {

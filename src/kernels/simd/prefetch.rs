@@ -1,0 +1,47 @@
+//! Asking for memory before it is needed. Any address will do, since a prefetch never faults.
+
+/// Asks for the cache line `bytes` past `base`, for use within a few hundred cycles.
+#[inline(always)]
+pub(crate) fn prefetch<T>(base: *const T, bytes: usize) {
+    request::<3>(base.cast::<i8>().wrapping_add(bytes));
+}
+
+/// Asks for it in the second-level cache, which can wait for many more lines at once. That nearly
+/// doubles the rate at which a core reads from memory.
+#[inline(always)]
+pub(crate) fn prefetch_far<T>(base: *const T, bytes: usize) {
+    request::<2>(base.cast::<i8>().wrapping_add(bytes));
+}
+
+#[inline(always)]
+fn request<const LOCALITY: i32>(address: *const i8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<LOCALITY>(address);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Fetches weights in the order of memory, at the pace at which earlier ones are used.
+pub(crate) struct Stream(*const u8);
+
+impl Stream {
+    /// More than a core reads during one trip to memory.
+    const LEAD: usize = 8 << 10;
+
+    /// For a kernel that is about to use the `len` bytes at `start`, in any order.
+    #[inline(always)]
+    pub fn after<T>(start: *const T, len: usize) -> Self {
+        Self(start.cast::<u8>().wrapping_add(len.max(Self::LEAD)))
+    }
+
+    #[inline(always)]
+    pub fn fetch(&mut self, bytes: usize) {
+        for line in 0..bytes.div_ceil(64) {
+            prefetch_far(self.0, 64 * line);
+        }
+        self.0 = self.0.wrapping_add(bytes);
+    }
+}
