@@ -35,12 +35,6 @@ impl Isa {
         (level <= Self::best().0).then_some(Self(level))
     }
 
-    /// Every instruction set that the processor has.
-    #[cfg(test)]
-    pub fn available() -> impl Iterator<Item = Self> {
-        [Level::Portable, Level::Avx2, Level::Avx512].into_iter().filter_map(Self::new)
-    }
-
     pub fn level(self) -> Level {
         self.0
     }
