@@ -4,10 +4,14 @@
 //! python scripts/export_torch_cases.py cases.jsonl
 //! cargo run --release --example pytorch_conformance -- cases.jsonl
 //! ```
+//!
+//! With `--grads` it compares gradients instead, for the cases that have them.
 
 mod call;
 mod case;
 mod compare;
+mod exact_norms;
+mod grads;
 mod ops;
 
 use std::error::Error;
@@ -43,9 +47,12 @@ fn take_device(arguments: &mut Vec<String>) -> ggml_torch::Result<Option<Backend
 /// Whether no case failed.
 fn run() -> Result<bool, Box<dyn Error>> {
     let mut arguments: Vec<String> = std::env::args().skip(1).collect();
+    let grads = arguments.extract_if(.., |argument| argument == "--grads").count() > 0;
     let device = take_device(&mut arguments)?;
     let [path] = &arguments[..] else {
-        return Err("usage: pytorch_conformance [--device NAME|HOST:PORT] CASES.jsonl".into());
+        return Err(
+            "usage: pytorch_conformance [--grads] [--device NAME|HOST:PORT] CASES.jsonl".into()
+        );
     };
     let text = std::fs::read_to_string(path).map_err(|error| format!("{path}: {error}"))?;
     let ctx = Context::new(BackendScheduler::new(device)?);
@@ -55,7 +62,10 @@ fn run() -> Result<bool, Box<dyn Error>> {
     let (mut passed, mut failed, mut skipped) = (0, 0, 0);
     for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
         let case = Case::parse(&ctx, line).map_err(|error| format!("{path}:{number}: {error}"))?;
-        match case.check() {
+        if grads && !case.has_grads() {
+            continue;
+        }
+        match if grads { case.check_grads() } else { case.check() } {
             Verdict::Passed => passed += 1,
             Verdict::Failed(reason) => {
                 failed += 1;

@@ -10,19 +10,33 @@ use crate::{Context, Tensor};
 pub struct Embedding {
     /// `[num_embeddings, embedding_dim]`, of any float or quantized type.
     pub weight: Tensor,
+    padding_idx: Option<usize>,
 }
 
 impl Embedding {
     /// A table of standard normal values, as in PyTorch.
     #[track_caller]
     pub fn new(ctx: &Context, num_embeddings: usize, embedding_dim: usize) -> Self {
-        Self { weight: ctx.randn((num_embeddings, embedding_dim)) }
+        Self { weight: ctx.randn((num_embeddings, embedding_dim)), padding_idx: None }
+    }
+
+    /// Zeroes the row `index`, and gives it no gradient.
+    #[track_caller]
+    pub fn padding_idx(self, index: usize) -> Self {
+        let rows = self.weight.size(0);
+        assert!(index < rows, "Embedding: padding_idx {index} is none of {rows} rows");
+        let is_padding = self.weight.context().arange(rows).eq(index).unsqueeze(1);
+        Self { weight: self.weight.masked_fill(&is_padding, 0.0), padding_idx: Some(index) }
     }
 }
 
 impl Forward for Embedding {
     #[track_caller]
     fn forward(&self, indices: &Tensor) -> Tensor {
-        trace::layer(self, indices, indices.embedding(&self.weight))
+        let rows = match self.padding_idx {
+            Some(index) => indices.embedding_with(&self.weight, index),
+            None => indices.embedding(&self.weight),
+        };
+        trace::layer(self, indices, rows)
     }
 }

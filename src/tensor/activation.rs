@@ -14,8 +14,7 @@ impl Tensor {
     #[track_caller]
     pub fn elu(&self, alpha: impl Scalar) -> Self {
         let x = self.floats_only("elu");
-        // Without the limit, the branch that is not taken overflows and its gradient is NaN.
-        x.gt(0).if_else(&x, x.clamp_max(0).expm1() * alpha)
+        x.gt(0).if_else(&x, x.expm1() * alpha).derived_as_elu(&x, alpha.number().to_f64())
     }
 
     /// `log(1 + e^x)`.
@@ -30,30 +29,30 @@ impl Tensor {
         let x = self.floats_only("softplus");
         let is_plain = beta.number().to_f64() == 1.0;
         let scaled = if is_plain { x.clone() } else { &x * beta };
-        let curve = scaled.clamp_max(threshold).exp().log1p();
-        scaled.gt(threshold).if_else(&x, if is_plain { curve } else { curve / beta })
+        let curve = scaled.exp().log1p();
+        let result = scaled.gt(threshold).if_else(&x, if is_plain { curve } else { curve / beta });
+        result.derived_as_softplus(&x, beta.number().to_f64(), threshold.number().to_f64())
     }
 
     /// `x * tanh(softplus(x))`.
     #[track_caller]
     pub fn mish(&self) -> Self {
         let x = self.floats_only("mish");
-        x.softplus().tanh() * x
+        (x.softplus().tanh() * &x).derived_as_mish(&x)
     }
 
     /// `x / 6 + 1 / 2`, limited to `[0, 1]`.
     #[track_caller]
     pub fn hardsigmoid(&self) -> Self {
         let x = self.floats_only("hardsigmoid");
-        // Unlike `clamp`, this has no gradient at the two corners.
-        x.ge(3).if_else(1, (x + 3).relu() / 6)
+        ((&x + 3).clamp(0, 6) / 6).derived_as_hardsigmoid(&x)
     }
 
     /// `x * hardsigmoid(x)`.
     #[track_caller]
     pub fn hardswish(&self) -> Self {
         let x = self.floats_only("hardswish");
-        x.hardsigmoid() * x
+        (x.hardsigmoid() * &x).derived_as_hardswish(&x)
     }
 
     /// The first half of `dim` times the sigmoid of the second half.

@@ -1,6 +1,6 @@
 //! Elementwise arithmetic on two operands, which broadcast and promote as in PyTorch.
 
-use super::args::{Number, Value};
+use super::args::Value;
 use super::promote::{common_sizes, working_dtype};
 use super::{Scalar, Tensor, TensorOrScalar};
 use crate::DType;
@@ -103,21 +103,21 @@ impl Tensor {
     pub fn clamp(&self, min: impl TensorOrScalar, max: impl TensorOrScalar) -> Self {
         let (min, max) = (min.value(), max.value());
         let raised = self.binary("clamp", Binary::Maximum, min.clone());
-        raised.binary("clamp", Binary::Minimum, max.clone()).as_clamp(self, [&min, &max])
+        raised.binary("clamp", Binary::Minimum, max.clone()).derived_as_clamp(self, [&min, &max])
     }
 
     /// Limits the values to `min` from below.
     #[track_caller]
     pub fn clamp_min(&self, min: impl TensorOrScalar) -> Self {
-        let (min, max) = (min.value(), Value::Scalar(Number::Float(f64::INFINITY)));
-        self.binary("clamp", Binary::Maximum, min.clone()).as_clamp(self, [&min, &max])
+        let min = min.value();
+        self.binary("clamp", Binary::Maximum, min.clone()).derived_as_limited(self, &min, true)
     }
 
     /// Limits the values to `max` from above.
     #[track_caller]
     pub fn clamp_max(&self, max: impl TensorOrScalar) -> Self {
-        let (min, max) = (Value::Scalar(Number::Float(f64::NEG_INFINITY)), max.value());
-        self.binary("clamp", Binary::Minimum, max.clone()).as_clamp(self, [&min, &max])
+        let max = max.value();
+        self.binary("clamp", Binary::Minimum, max.clone()).derived_as_limited(self, &max, false)
     }
 
     #[track_caller]

@@ -36,6 +36,20 @@ impl Tensor {
         table.take("embedding", 0, &index, DType::F32).reshaped(&[self.sizes(), &[width]].concat())
     }
 
+    /// [`embedding`](Self::embedding), with no gradient for the row `padding_idx`, which counts
+    /// from the end if it is negative.
+    #[track_caller]
+    pub fn embedding_with(&self, table: &Self, padding_idx: impl Int) -> Self {
+        let (rows, index) = (self.embedding(table), padding_idx.int());
+        let Some(row) = super::wrap(index, table.size(0)) else {
+            panic!("embedding: padding_idx {index} is no row of shape {:?}", table.sizes());
+        };
+        if !rows.requires_grad() {
+            return rows;
+        }
+        self.eq(row).unsqueeze(-1).if_else(rows.detach(), rows)
+    }
+
     /// PyTorch's `gather`: for `dim` 1, `out[i][j] = self[i][index[i][j]]`.
     #[track_caller]
     pub fn gather(&self, dim: impl Int, index: &Self) -> Self {

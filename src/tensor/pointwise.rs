@@ -89,7 +89,7 @@ impl Tensor {
         match self.dtype() {
             DType::Bool => self.clone(),
             DType::I32 | DType::I64 => self.clamp(-1, 1),
-            _ => self.gt(0).if_else(1.0, self.lt(0).if_else(-1.0, 0.0)),
+            _ => self.gt(0).if_else(1.0, self.lt(0).if_else(-1.0, 0.0)).derived_as_sign(self),
         }
     }
 

@@ -84,7 +84,9 @@ impl Tensor {
             (0, _) => {
                 panic!("{name}: cannot reduce an empty dimension of shape {:?}", self.sizes())
             }
-            (1, _) => return tensor.reshaped(&sizes),
+            (1, _) if op == Reduction::Sum || !self.requires_grad() => {
+                return tensor.reshaped(&sizes);
+            }
             _ => return Self::apply(Op::Reduce(op), self.dtype(), &sizes, &[&tensor.contiguous()]),
         };
         self.context.scalar(Number::Int(identity), self.dtype()).broadcast(&sizes)

@@ -28,7 +28,8 @@ impl Tensor {
     #[track_caller]
     pub fn std_with(&self, dims: impl Axes, correction: impl Scalar) -> Self {
         let grouped = self.floats_only("std").group("std", dims.axes());
-        grouped.variance(correction.number().to_f64()).pow_flat_at_zero(0.5)
+        let variance = grouped.variance(correction.number().to_f64());
+        variance.sqrt().derived_as_std(&variance)
     }
 
     /// `log(sum(exp(x)))` over `dims`, computed without overflow.
@@ -40,7 +41,9 @@ impl Tensor {
         }
         let largest = x.amax(keepdim(1));
         let shift = largest.masked_fill(&largest.isinf(), 0);
-        ((x - &shift).exp().sum(keepdim(1)).log() + shift).reshaped(&sizes)
+        ((&x - &shift).exp().sum(keepdim(1)).log() + shift)
+            .derived_as_logsumexp(&x)
+            .reshaped(&sizes)
     }
 
     /// The vector norm of order `p` over `dims`: 2 is Euclid's, and 0 and the infinities work too.
@@ -50,10 +53,11 @@ impl Tensor {
         let norm = match p.number().to_f64() {
             0.0 => x.ne(0).float().sum(1),
             1.0 => x.abs().sum(1),
-            2.0 => x.square().sum(1).pow_flat_at_zero(0.5),
+            2.0 if x.size(1) != 1 => x.square().sum(1).sqrt().derived_as_norm(&x, 2.0),
             f64::INFINITY => x.abs().amax(1),
             f64::NEG_INFINITY => x.abs().amin(1),
-            p => x.abs().pow_flat_at_zero(p).sum(1).pow_flat_at_zero(p.recip()),
+            p if x.size(1) == 1 => x.abs().derived_as_norm(&x, p),
+            p => x.abs().pow(p).sum(1).pow(p.recip()).derived_as_norm(&x, p),
         };
         norm.reshaped(&sizes)
     }
@@ -83,13 +87,6 @@ impl Tensor {
         let (a, b) = (self.float().broadcast(&sizes), other.float().broadcast(&sizes));
         (a.normalize_with(2, dim, eps) * b.normalize_with(2, dim, eps)).sum([dim])
     }
-
-    /// `pow`, but with PyTorch's gradient for norms at zero: none, where `pow` has an infinite one.
-    #[track_caller]
-    fn pow_flat_at_zero(&self, exponent: f64) -> Self {
-        let is_zero = self.eq(0);
-        self.masked_fill(&is_zero, 1).pow(exponent).masked_fill(&is_zero, 0f64.powf(exponent))
-    }
 }
 
 impl Grouped {
@@ -97,6 +94,8 @@ impl Grouped {
     fn variance(self, correction: f64) -> Tensor {
         let Self { tensor: x, sizes } = self;
         let freedom = (x.sizes()[1] as f64 - correction).max(0.0);
-        ((&x - x.mean(keepdim(1))).square().sum(1) / freedom).reshaped(&sizes)
+        ((&x - x.mean(keepdim(1))).square().sum(1) / freedom)
+            .derived_as_variance(&x, freedom)
+            .reshaped(&sizes)
     }
 }

@@ -59,6 +59,18 @@ fn ties_and_zeros_follow_pytorch() {
     assert_eq!(gradient(x.prod(0)), [-4.0, 0.0, 0.0, 0.0]);
     assert_eq!(gradient(x.pow(0.0)), [0.0; 4]);
     assert_eq!(gradient(x.clamp(0.0, 2.0)), [1.0, 1.0, 1.0, 0.0]);
+    assert_eq!(gradient(x.clamp_min(0.0)), [1.0, 1.0, 1.0, 0.0]);
+    assert_eq!(gradient(x.clamp_max(0.0)), [1.0, 0.0, 0.0, 1.0]);
+    assert_eq!(gradient(x.sign()), [0.0; 4]);
+    assert_eq!(gradient((&x * 0.0).norm(2, 0) + (&x * 0.0).std(0)), [0.0; 4]);
+    assert_eq!(gradient((&x * 1e3).elu(1.0)), [1e3, 1e3, 1e3, 0.0]);
+    assert_eq!(gradient((&x * 1e3).softplus()), [500.0, 1e3, 1e3, 0.0]);
+
+    let mut table = Embedding::new(&ctx, 3, 1).padding_idx(1);
+    table.requires_grad_(true);
+    let grads = table.forward(&ctx.tensor(&[1, 2, 2], 3).unwrap()).sum(..).backward().unwrap();
+    assert_eq!(values(&grads[&table.weight]), [0.0, 0.0, 2.0]);
+    assert_eq!(values(&table.weight)[1], 0.0);
 }
 
 #[test]

@@ -62,6 +62,8 @@ fn elementwise_ops() {
         )*};
     }
     signed!(abs neg exp expm1 sin cos tanh erf sigmoid silu relu gelu gelu_tanh);
+    signed!(softplus mish hardsigmoid hardswish);
+    check("elu", &[&[2, 3]], &|x| (&x[0] - 1.0).elu(0.5));
     macro_rules! binary {
         ($($name:ident)*) => {$(
             check(stringify!($name), &[&[2, 1, 3], &[2, 1]], &|x| x[0].$name(&x[1]));
@@ -78,6 +80,12 @@ fn reductions_and_norms() {
         check("sum", shape, &|x| x[0].sum(dim));
         check("prod", shape, &|x| x[0].prod(dim));
         check("amax", shape, &|x| x[0].amax(dim));
+        check("logsumexp", shape, &|x| x[0].logsumexp(dim));
+        check("std", shape, &|x| x[0].std(dim));
+        for p in [0.5, 2.0, 3.0] {
+            check("norm", shape, &|x| x[0].norm(p, dim));
+        }
+        check("prod with zeros", shape, &|x| (x[0].gt(0.7) * &x[0]).prod(dim));
         check("cumsum", shape, &|x| x[0].cumsum(dim));
         check("softmax", shape, &|x| x[0].softmax(dim));
         check("log_softmax", shape, &|x| x[0].log_softmax(dim));

@@ -111,10 +111,13 @@ pub fn run(call: &Call) -> Outputs {
 
 /// PyTorch's samples have the table first.
 fn embedding(call: &Call, table: &Tensor) -> Result<Tensor, Stop> {
-    // These change no value.
-    call.optional::<i64>(NAMED, "padding_idx")?;
+    // Without `max_norm` it changes nothing.
     call.optional::<f64>(NAMED, "norm_type")?;
-    Ok(call.tensor(1, "indices")?.embedding(table))
+    let indices = call.tensor(1, "indices")?;
+    Ok(match call.optional::<i64>(NAMED, "padding_idx")? {
+        Some(row) => indices.embedding_with(table, row),
+        None => indices.embedding(table),
+    })
 }
 
 fn attention(call: &Call, query: &Tensor) -> Result<Tensor, Stop> {

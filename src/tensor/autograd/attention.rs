@@ -1,5 +1,6 @@
 //! The gradients of fused attention, from scores that are computed again.
 
+use super::rules::softmax;
 use crate::{Tensor, keepdim};
 
 /// The most scores that exist at once, unless a single query has more.
@@ -18,7 +19,7 @@ pub(super) struct Inputs<'a> {
 
 impl Inputs<'_> {
     /// Of the queries, the keys, the values and the mask.
-    pub fn gradients(&self, y: &Tensor, g: &Tensor) -> Vec<Option<Tensor>> {
+    pub fn gradients(&self, g: &Tensor) -> Vec<Option<Tensor>> {
         let ([batch, heads, queries, _], [_, kv_heads, keys, _]) = (self.q.dims(), self.k.dims());
         let (k, v) = (self.k.float(), self.v.float());
         // The query heads that share a key head are more rows of one product.
@@ -32,7 +33,7 @@ impl Inputs<'_> {
         let step = (SCORES / (batch * heads * keys)).max(1);
         for start in (0..queries).step_by(step) {
             let len = step.min(queries - start);
-            let [y, mut g] = [y, g].map(|x| x.sliced(1, start, len).transpose(1, 2));
+            let mut g = g.sliced(1, start, len).transpose(1, 2);
             let q = grouped(&(self.q.sliced(2, start, len) * self.scale));
             let mut scores = by_head(&q.matmul(&k.transpose(2, 3)));
             let mut slope = None;
@@ -45,10 +46,9 @@ impl Inputs<'_> {
                 let is_blind = bias.amax(keepdim(-1)).eq(f32::NEG_INFINITY);
                 (scores, g) = (scores + is_blind.if_else(0.0, bias), is_blind.if_else(0.0, g));
             }
-            let (weights, expected) = (scores.softmax(-1), (&g * y).sum(keepdim(-1)));
-            let g = grouped(&g);
+            let (weights, g) = (scores.softmax(-1), grouped(&g));
             add(&mut of_v, grouped(&weights).transpose(2, 3).matmul(&g));
-            let of_sum = (by_head(&g.matmul(&v.transpose(2, 3))) - expected) * weights;
+            let of_sum = softmax(&weights, &by_head(&g.matmul(&v.transpose(2, 3))));
             let of_scores = grouped(&slope.map_or_else(|| of_sum.clone(), |slope| slope * &of_sum));
             add(&mut of_k, of_scores.transpose(2, 3).matmul(&q));
             of_q.push(by_head(&of_scores.matmul(&k)));

@@ -26,7 +26,7 @@ pub(super) fn gradients(y: &Tensor, x: &[Tensor], g: &Tensor) -> Result<Vec<Opti
             let backwards = g.context.arange((g.size(1) - 1, -1, -1));
             first(g.index_select(1, &backwards).cumsum(1).index_select(1, &backwards))
         }
-        Op::Softmax { log: false } => first(y * (g - (g * y).sum(keepdim(-1)))),
+        Op::Softmax { log: false } => first(softmax(y, g)),
         Op::Softmax { log: true } => first(g - y.exp() * g.sum(keepdim(-1))),
         Op::Normalize { centered, eps } => first(normalize(centered, eps, &x[0], y, g)),
         Op::Gather { dim } => {
@@ -50,7 +50,7 @@ pub(super) fn gradients(y: &Tensor, x: &[Tensor], g: &Tensor) -> Result<Vec<Opti
         Op::Attention { scale, soft_cap, masked, bounded } => {
             let (mask, bounds) = (masked.then(|| &x[3]), bounded.then(|| &x[x.len() - 1]));
             let (q, k, v) = (&x[0], &x[1], &x[2]);
-            attention::Inputs { q, k, v, mask, bounds, scale, soft_cap }.gradients(y, g)
+            attention::Inputs { q, k, v, mask, bounds, scale, soft_cap }.gradients(g)
         }
         ref op => return refuse(format!("{op:?}")),
     })
@@ -60,22 +60,35 @@ pub(super) fn gradients(y: &Tensor, x: &[Tensor], g: &Tensor) -> Result<Vec<Opti
 fn reduce(op: Reduction, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
     let [outer, _, inner] = x.dims();
     let [y, g] = [y, g].map(|reduced| reduced.reshaped(&[outer, 1, inner]));
-    let count = |flags: &Tensor| flags.float().sum(keepdim(1));
     match op {
         Reduction::Sum => g.broadcast(x.sizes()),
         // Ties share the gradient.
         Reduction::Max | Reduction::Min => {
             let is_extreme = x.eq(&y);
-            g / count(&is_extreme) * is_extreme
+            g / is_extreme.sum(keepdim(1)) * is_extreme
         }
-        // The product of the others, which dividing cannot give at a zero.
+        // The product of the others. Like PyTorch, it divides unless there is a zero anywhere.
         Reduction::Prod => {
-            let is_zero = x.eq(0.0);
-            let without_zeros = is_zero.if_else(1.0, x).prod(keepdim(1));
-            let at_zeros = count(&is_zero).eq(1.0).if_else(without_zeros, 0.0);
-            g * is_zero.if_else(at_zeros, y / x)
+            let zeros = x.eq(0.0).sum(..);
+            let others = products_before(x) * products_before(&x.flip(1)).flip(1);
+            let gradient = g * zeros.eq(0).if_else(y / x, others);
+            if outer * inner == 1 { zeros.gt(1).if_else(0.0, gradient) } else { gradient }
         }
     }
+}
+
+/// For each element of `[outer, len, inner]`, the product of those before it along the middle.
+fn products_before(x: &Tensor) -> Tensor {
+    let [outer, len, inner] = x.dims();
+    let shifted = |x: &Tensor, by: usize| {
+        Tensor::cat(&[x.context.ones((outer, by, inner)), x.sliced(1, 0, len - by)], 1)
+    };
+    let reaches = (0..).map(|round| 1 << round).take_while(|&reach| reach < len);
+    reaches.fold(shifted(x, 1), |products, reach| shifted(&products, reach) * products)
+}
+
+pub(super) fn softmax(y: &Tensor, g: &Tensor) -> Tensor {
+    y * (g - (g * y).sum(keepdim(-1)))
 }
 
 fn normalize(centered: bool, eps: f32, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
