@@ -11,6 +11,7 @@ mod graph;
 mod kernels;
 mod layout;
 mod load_report;
+pub mod lora;
 pub mod model;
 pub mod nn;
 pub mod optim;

@@ -7,6 +7,7 @@ mod devices;
 mod generate;
 mod hub;
 mod logits;
+mod lora;
 mod output;
 mod perplexity;
 mod placement;

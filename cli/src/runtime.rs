@@ -8,6 +8,7 @@ use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::model::{LoadOptions, Model, Session};
 use ggml_torch::{Backend, BackendScheduler, Context, DType};
 
+use crate::lora::LoraArgs;
 use crate::placement::PlacementArgs;
 
 #[derive(clap::Args)]
@@ -31,6 +32,9 @@ pub struct RuntimeArgs {
 
     #[command(flatten)]
     placement: PlacementArgs,
+
+    #[command(flatten)]
+    lora: LoraArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -44,11 +48,10 @@ impl RuntimeArgs {
         let cpu = self.threads.map(|threads| Backend::cpu(threads.get())).transpose()?;
         let context =
             Context::new(BackendScheduler::new(self.placement.devices()?.into_iter().chain(cpu))?);
-        Ok(Model::from_checkpoint(
-            &context,
-            checkpoint,
-            &LoadOptions::new().placement(self.placement.placement()),
-        )?)
+        let options = LoadOptions::new().placement(self.placement.placement());
+        let mut model = Model::from_checkpoint(&context, checkpoint, &options)?;
+        self.lora.apply(&mut model)?;
+        Ok(model)
     }
 
     pub fn open(&self, path: &Path) -> Result<Checkpoint> {

@@ -37,7 +37,7 @@ pub(super) fn find_weights(folder: &Path) -> Result<Weights> {
         return shards(&folder.join(INDEX)).map(Weights::Safetensors);
     }
     if names.contains("adapter_config.json") {
-        return Ok(Weights::Absent("this is a LoRA adapter: merge it into its model".into()));
+        return Ok(Weights::Absent("this is a LoRA adapter, not a model".into()));
     }
     let files = ending(".safetensors");
     if files.len() == 1 || !files.is_empty() && files.iter().all(|name| name.contains("-of-")) {

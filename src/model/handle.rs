@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{CausalLm, GenerateOptions, Session, StopReason};
+use super::{CausalLm, GenerateOptions, Origin, Session, StopReason};
 use crate::{Context, Error, Result};
 
 /// A [`CausalLm`] with its context and its end tokens.
@@ -13,16 +13,20 @@ pub struct Model {
     context: Context,
     module: Box<dyn CausalLm>,
     end_tokens: Vec<u32>,
+    pub(crate) origin: Origin,
 }
 
 impl Model {
     /// A model with no end tokens. `module`'s tensors must belong to `context`.
+    ///
+    /// The module is put in inference mode: see [`Module::train`](crate::nn::Module::train).
     pub fn new(context: &Context, module: impl CausalLm) -> Self {
         Self::from_box(context, Box::new(module))
     }
 
-    pub(crate) fn from_box(context: &Context, module: Box<dyn CausalLm>) -> Self {
-        Self { context: context.clone(), module, end_tokens: Vec::new() }
+    pub(crate) fn from_box(context: &Context, mut module: Box<dyn CausalLm>) -> Self {
+        module.eval();
+        Self { context: context.clone(), module, end_tokens: Vec::new(), origin: Origin::default() }
     }
 
     /// The context that the model computes in.

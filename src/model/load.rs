@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::architecture::{Blueprint, Weight};
-use super::{CausalLm, Model, Placement};
+use super::{CausalLm, Model, Origin, Placement};
 use crate::checkpoint::{Checkpoint, Gguf, StoredTensor};
 use crate::nn::StateDict;
 use crate::{Context, Result, text};
@@ -80,6 +80,7 @@ impl Model {
         options: &LoadOptions,
     ) -> Result<Self> {
         let own = checkpoint.architecture().ok().and_then(|name| options.architectures.get(name));
+        let mut origin = checkpoint.gguf().map(|file| Origin::new(file.metadata()));
         let (mut module, state, homes) = match own {
             Some(build) => {
                 let module = build(ctx, checkpoint)?;
@@ -88,7 +89,9 @@ impl Model {
                 (module, checkpoint.state_dict(ctx)?, homes)
             }
             None => {
-                let Blueprint { module, config, weights, .. } = Blueprint::new(ctx, checkpoint)?;
+                let Blueprint { module, config, weights, metadata } =
+                    Blueprint::new(ctx, checkpoint)?;
+                origin = Some(Origin::new(&metadata));
                 let bytes = |key: &str| {
                     weights.get(key).map(|x| x.dtype().bytes(x.sizes().iter().product()))
                 };
@@ -106,11 +109,11 @@ impl Model {
                 (module, wanted.map(load).collect::<Result<StateDict>>()?, homes)
             }
         };
-        module.eval();
         module.load_state_dict(&state)?;
         drop(state);
         module.place(&|key| homes.get(key).cloned())?;
         let mut model = Self::from_box(ctx, module);
+        model.origin = origin.unwrap_or_default();
         model.set_end_tokens(text::declared_end_tokens(checkpoint)?);
         Ok(model)
     }
@@ -121,6 +124,7 @@ impl Model {
         let (state, end_tokens) = (file.state_dict(self.context())?, text::end_tokens_in(file)?);
         self.module_mut().load_state_dict(&state)?;
         self.set_end_tokens(end_tokens);
+        self.origin = Origin::new(file.metadata());
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The linear layer.
 
-use super::{Forward, Module, trace};
+use super::{Forward, LowRank, Module, trace};
 use crate::{Context, Shape, Tensor};
 
 /// `x @ weight.T + bias`, on the last dimension. The weight may be of any float or quantized type.
@@ -12,14 +12,20 @@ pub struct Linear {
     pub weight: Tensor,
     /// `[out_features]`.
     pub bias: Option<Tensor>,
+    #[module(flatten)]
+    pub(crate) lora: Option<LowRank>,
 }
 
 impl Linear {
     /// A layer with a bias, initialised as in PyTorch.
     #[track_caller]
     pub fn new(ctx: &Context, in_features: usize, out_features: usize) -> Self {
-        Self { weight: initial(ctx, (out_features, in_features), in_features), bias: None }
-            .bias(true)
+        Self {
+            weight: initial(ctx, (out_features, in_features), in_features),
+            bias: None,
+            lora: None,
+        }
+        .bias(true)
     }
 
     /// Whether there is a bias.
@@ -36,7 +42,11 @@ impl Linear {
 impl Forward for Linear {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
-        trace::layer(self, x, x.linear(&self.weight, self.bias.as_ref()))
+        let mut y = x.linear(&self.weight, self.bias.as_ref());
+        if let Some(lora) = &self.lora {
+            y += lora.change(x);
+        }
+        trace::layer(self, x, y)
     }
 }
 

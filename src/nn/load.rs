@@ -59,7 +59,7 @@ pub(super) fn load(module: MemberMut<'_>, state: &StateDict, strict: bool) -> Re
 }
 
 /// Floats keep their storage type. Anything else takes the dtype of the field, as in PyTorch.
-fn fitted(given: &Tensor, field: &Tensor) -> Result<Tensor> {
+pub(crate) fn fitted(given: &Tensor, field: &Tensor) -> Result<Tensor> {
     let given = given.detach();
     let value = match (given.dtype().is_floating_point(), field.dtype().is_floating_point()) {
         (true, true) => given,

@@ -4,27 +4,44 @@ use std::any::Any;
 
 use indexmap::IndexMap;
 
-use super::derived::{Member, MemberMut};
-use super::module::{join, slots};
+use super::derived::{Member, MemberMut, MemberRef};
+use super::module::{Open, join, slots};
 use super::{Dropout, Module};
 use crate::Tensor;
 
-/// The layers of type `M` in and below `root`, with their keys, in the order of their fields.
-pub(crate) fn layers_mut<M: Module>(root: MemberMut<'_>) -> Vec<(String, &mut M)> {
-    let (mut layers, mut stack) = (Vec::new(), vec![(String::new(), root)]);
-    while let Some((key, member)) = stack.pop() {
+/// The layers of type `L` in and below `root`, with their paths, in the order of their fields.
+pub(crate) fn layers<L: Module>(root: MemberRef<'_>) -> Vec<(String, &L)> {
+    let found = modules(root, |module| (*module as &dyn Any).is::<L>()).into_iter();
+    found.filter_map(|(path, module)| Some((path, (module as &dyn Any).downcast_ref()?))).collect()
+}
+
+/// Like [`layers`], to change them.
+pub(crate) fn layers_mut<L: Module>(root: MemberMut<'_>) -> Vec<(String, &mut L)> {
+    let found = modules(root, |module| (&**module as &dyn Any).is::<L>()).into_iter();
+    found
+        .filter_map(|(path, module)| Some((path, (module as &mut dyn Any).downcast_mut()?)))
+        .collect()
+}
+
+/// The outermost modules that are wanted.
+fn modules<'a, M: Open<'a>>(
+    root: Member<'a, M::Tensor, M>,
+    is_wanted: fn(&M) -> bool,
+) -> Vec<(String, M)> {
+    let (mut found, mut stack) = (Vec::new(), vec![(String::new(), root)]);
+    while let Some((path, member)) = stack.pop() {
         let members = match member {
-            Member::Module(module) if (&*module as &dyn Any).is::<M>() => {
-                layers.extend((module as &mut dyn Any).downcast_mut().map(|layer| (key, layer)));
+            Member::Module(module) if is_wanted(&module) => {
+                found.push((path, module));
                 continue;
             }
-            Member::Module(module) => module.members_mut(),
+            Member::Module(module) => module.open(),
             Member::List(members) => members,
             _ => continue,
         };
-        stack.extend(members.into_iter().rev().map(|(name, member)| (join(&key, &name), member)));
+        stack.extend(members.into_iter().rev().map(|(name, member)| (join(&path, &name), member)));
     }
-    layers
+    found
 }
 
 pub(super) fn train(root: MemberMut<'_>, mode: bool) {

@@ -15,7 +15,8 @@ pub(super) fn place(root: MemberMut<'_>, resolve: &dyn Fn(&str) -> Option<Backen
         let Some(backend) = resolve(&slot.key) else { continue };
         let key = (slot.tensor.identity(), backend.name().to_owned());
         if !moved.contains_key(&key) {
-            moved.insert((slot.tensor.identity(), key.1.clone()), slot.tensor.sent_to(&backend)?);
+            let sent = slot.tensor.sent_to(&backend)?.requires_grad_(slot.tensor.requires_grad());
+            moved.insert((slot.tensor.identity(), key.1.clone()), sent);
         }
         *slot.tensor = moved[&key].clone();
     }

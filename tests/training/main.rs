@@ -1,6 +1,9 @@
 //! Gradients, optimizers and LoRA, through the public API.
 
 mod gradients;
+mod language;
+mod lora;
+mod optim;
 mod rules;
 
 use ggml_torch::{Backend, BackendScheduler, Context, Tensor};
@@ -23,4 +26,11 @@ fn assert_close(what: &str, got: &[f32], expected: &[f32], tolerance: f32) {
     for (at, (got, expected)) in got.iter().zip(expected).enumerate() {
         assert!((got - expected).abs() <= limit, "{what}: element {at} is {got}, not {expected}");
     }
+}
+
+/// PyTorch's numbers.
+fn expected(name: &str) -> Vec<f32> {
+    let all: serde_json::Value =
+        serde_json::from_str(include_str!("../data/training/expected.json")).unwrap();
+    serde_json::from_value(all[name].clone()).unwrap()
 }

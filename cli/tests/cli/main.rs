@@ -3,6 +3,7 @@
 mod chat;
 mod generate;
 mod hub;
+mod lora;
 mod workers;
 
 use std::process::{Command, Output};

@@ -36,6 +36,10 @@ const BUILT_IN: [(&str, Build); 7] = [
     ("gpt2", |ctx, config| Box::new(Gpt2::new(ctx, config))),
 ];
 
+pub(super) fn is_built_in(architecture: &str) -> bool {
+    BUILT_IN.iter().any(|(known, _)| *known == architecture)
+}
+
 /// A checkpoint in GGUF's terms, with a module that its weights are known to fit.
 pub(super) struct Blueprint<'a> {
     pub metadata: Cow<'a, Metadata>,
