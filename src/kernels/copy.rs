@@ -12,6 +12,9 @@ use crate::backend::quant::{dequantize, quantize};
 use crate::layout::{Layout, coalesce};
 use crate::{Error, Result};
 
+/// The columns that are transposed together: a cache line of F32.
+const TILE: usize = 16;
+
 /// Writes `x` densely as `dtype`. One of the two types is F32, or else neither is a float.
 ///
 /// Quantizing needs a contiguous `x`.
@@ -87,29 +90,62 @@ fn in_units(x: View<'_>) -> (usize, Layout) {
 
 fn copy_units<T: Pod + Send + Sync>(cpu: Cpu<'_>, data: &[T], layout: &Layout, out: &mut [T]) {
     /// Rows that are transposed together, so that each cache line is fetched once.
-    const BAND: usize = 16;
+    const BAND: usize = 64;
     let [merged] = coalesce([layout]);
     let outer = merged.rank() - 1;
     let (width, stride) = (merged.sizes[outer], merged.strides[outer]);
-    if outer == 0 || merged.strides[outer - 1] != 1 || stride < BAND || width < BAND {
+    if outer == 0 || merged.strides[outer - 1] != 1 || stride < TILE || width < TILE {
         let runs = Runs::new([&merged]);
-        return runs
-            .fill(cpu, out, |_: &mut (), [start], out| gather_run(&data[start..], stride, out));
+        return runs.fill(cpu, out, |_: &mut (), [start], out| {
+            cpu.isa.vectorize(
+                #[inline(always)]
+                || gather_run(&data[start..], stride, out),
+            );
+        });
     }
+    let height = merged.sizes[outer - 1];
     let rows = GRAIN.div_ceil(width).next_multiple_of(BAND);
-    cpu.workers.for_each_chunk(out, rows * width, |start, out| {
-        for (band, out) in out.chunks_mut(BAND * width).enumerate() {
-            let first = start / width + band * BAND;
-            let starts: [usize; BAND] =
-                std::array::from_fn(|row| merged.locate_in(outer, first + row));
-            for column in (0..width).step_by(BAND) {
-                for (out, start) in out.chunks_mut(width).zip(starts) {
-                    let out = &mut out[column..width.min(column + BAND)];
-                    gather_run(&data[start + column * stride..], stride, out);
-                }
-            }
+    cpu.workers.for_each_chunk(out, rows * width, |start, mut out| {
+        let mut row = start / width;
+        while !out.is_empty() {
+            let count = BAND.min(height - row % height).min(out.len() / width);
+            let (band, rest) = out.split_at_mut(count * width);
+            transpose_band(cpu.isa, &data[merged.locate_in(outer, row)..], stride, width, band);
+            (row, out) = (row + count, rest);
         }
     });
+}
+
+/// Element `[row, column]` of `out`, whose rows have `width`, is `data[column * stride + row]`.
+fn transpose_band<T: Pod>(isa: Isa, data: &[T], stride: usize, width: usize, out: &mut [T]) {
+    let done = match size_of::<T>() {
+        4 => transpose_vectors(isa, cast_slice(data), stride, width, cast_slice_mut(out)),
+        _ => 0,
+    };
+    for column in (done..width).step_by(TILE) {
+        for (row, out) in out.chunks_mut(width).enumerate() {
+            let out = &mut out[column..width.min(column + TILE)];
+            gather_run(&data[column * stride + row..], stride, out);
+        }
+    }
+}
+
+/// Does the columns that fill whole vectors, and returns their number.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+fn transpose_vectors(
+    isa: Isa,
+    data: &[f32],
+    stride: usize,
+    width: usize,
+    out: &mut [f32],
+) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(simd) = super::simd::Avx2::new(isa) {
+        let sizes = [width / TILE * TILE, out.len() / width];
+        super::simd::tiles::transpose(simd, |column| &data[column * stride..], sizes, out, width);
+        return sizes[0];
+    }
+    0
 }
 
 /// Joins inputs of one dtype along `dim`.

@@ -1,5 +1,7 @@
 //! Ops that compute each element from the matching elements of their inputs.
 
+use std::num::Wrapping;
+use std::ops::{BitAnd, BitOr, Not, Sub};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytemuck::{Pod, cast_slice_mut};
@@ -82,29 +84,60 @@ pub(super) fn map_runs<A: Pod + Sync, O: Pod + Send, const N: usize>(
     });
 }
 
-/// Applies `$value`, an expression of the named inputs, to every element in a vectorized loop.
+/// Writes `$value`, an expression of the named slices' elements, to `$out` in a vectorized loop.
+macro_rules! fill {
+    ($isa:expr, $out:ident, |$($name:ident),+| $value:expr) => {
+        $isa.vectorize(
+            #[inline(always)]
+            || {
+                $(let $name = &$name[..$out.len()];)+
+                for (i, out) in $out.iter_mut().enumerate() {
+                    $(let $name = $name[i];)+
+                    *out = $value;
+                }
+            },
+        )
+    };
+}
+pub(super) use fill;
+
+/// Applies `$value`, an expression of the named inputs, to every element.
 macro_rules! each {
     ($cpu:expr, $isa:expr, $inputs:expr, $out:expr, |$($name:ident),+: $from:ty| -> $to:ty { $value:expr }) => {
         $crate::kernels::elementwise::map_runs($cpu, $inputs, $out, &|[$($name),+]: [&[$from]; _], out: &mut [$to]| {
-            $isa.vectorize(
-                #[inline(always)]
-                || {
-                    $(let $name = &$name[..out.len()];)+
-                    for (i, out) in out.iter_mut().enumerate() {
-                        $(let $name = $name[i];)+
-                        *out = $value;
-                    }
-                },
-            )
+            $crate::kernels::elementwise::fill!($isa, out, |$($name),+| $value)
         })
     };
 }
 pub(super) use each;
 
+/// Like `fill` with `$fast`, and then `$general` for the few elements that it does not take.
+macro_rules! mostly {
+    ($isa:expr, $out:ident, |$($name:ident),+| $is_taken:path, $fast:path, $general:path) => {{
+        fill!($isa, $out, |$($name),+| $fast($($name),+));
+        let all_taken = $isa.vectorize(
+            #[inline(always)]
+            || {
+                $(let $name = &$name[..$out.len()];)+
+                (0..$out.len()).fold(true, |all, i| all & $is_taken($($name[i]),+))
+            },
+        );
+        if !all_taken {
+            for i in (0..$out.len()).filter(|&i| !$is_taken($($name[i]),+)) {
+                $out[i] = $general($($name[i]),+);
+            }
+        }
+    }};
+}
+
 pub(crate) fn unary(cpu: Cpu<'_>, op: Unary, x: View<'_>, out: &mut [u8]) {
+    map_runs(cpu, [x], out, &|[x], out| unary_run(cpu.isa, op, x, out));
+}
+
+pub(super) fn unary_run(isa: Isa, op: Unary, x: &[f32], out: &mut [f32]) {
     macro_rules! apply {
         (|$x:ident| $value:expr) => {
-            each!(cpu, cpu.isa, [x], out, |$x: f32| -> f32 { $value })
+            fill!(isa, out, |$x| $value)
         };
     }
     match op {
@@ -113,12 +146,12 @@ pub(crate) fn unary(cpu: Cpu<'_>, op: Unary, x: View<'_>, out: &mut [u8]) {
         Unary::Sqrt => apply!(|x| x.sqrt()),
         Unary::Rsqrt => apply!(|x| 1.0 / x.sqrt()),
         Unary::Exp => apply!(|x| math::exp(x)),
-        Unary::Expm1 => apply!(|x| x.exp_m1()),
+        Unary::Expm1 => apply!(|x| math::exp_m1(x)),
         Unary::Log => apply!(|x| math::ln(x)),
         Unary::Log2 => apply!(|x| math::log2(x)),
-        Unary::Log1p => apply!(|x| x.ln_1p()),
-        Unary::Sin => apply!(|x| x.sin()),
-        Unary::Cos => apply!(|x| x.cos()),
+        Unary::Log1p => apply!(|x| math::ln_1p(x)),
+        Unary::Sin => mostly!(isa, out, |x| math::is_moderate_angle, math::sin, f32::sin),
+        Unary::Cos => mostly!(isa, out, |x| math::is_moderate_angle, math::cos, f32::cos),
         Unary::Tanh => apply!(|x| math::tanh(x)),
         Unary::Erf => apply!(|x| math::erf(x)),
         Unary::Floor => apply!(|x| x.floor()),
@@ -141,7 +174,9 @@ pub(crate) fn binary(
     out: &mut [u8],
 ) -> Result<()> {
     match (inputs[0].dtype, op) {
-        (DType::F32, _) => binary_float(cpu, op, inputs, out),
+        (DType::F32, _) => {
+            map_runs(cpu, inputs, out, &|[a, b], out| binary_run(cpu.isa, op, a, b, out))
+        }
         (DType::I64, _) => return binary_integer(cpu, op, inputs, out),
         (DType::Bool, Binary::Maximum) => {
             each!(cpu, Isa::PORTABLE, inputs, out, |a, b: u8| -> u8 { a | b })
@@ -154,10 +189,10 @@ pub(crate) fn binary(
     Ok(())
 }
 
-fn binary_float(cpu: Cpu<'_>, op: Binary, inputs: [View<'_>; 2], out: &mut [u8]) {
+pub(super) fn binary_run(isa: Isa, op: Binary, a: &[f32], b: &[f32], out: &mut [f32]) {
     macro_rules! apply {
         (|$a:ident, $b:ident| $value:expr) => {
-            each!(cpu, cpu.isa, inputs, out, |$a, $b: f32| -> f32 { $value })
+            fill!(isa, out, |$a, $b| $value)
         };
     }
     match op {
@@ -167,7 +202,9 @@ fn binary_float(cpu: Cpu<'_>, op: Binary, inputs: [View<'_>; 2], out: &mut [u8])
         Binary::Div => apply!(|a, b| a / b),
         Binary::FloorDiv => apply!(|a, b| floor_div(a, b)),
         Binary::Remainder => apply!(|a, b| if wraps(a % b, b) { a % b + b } else { a % b }),
-        Binary::Pow => apply!(|a, b| a.powf(b)),
+        Binary::Pow => {
+            mostly!(isa, out, |a, b| math::is_ordinary_power, math::pow, f32::powf)
+        }
         Binary::Maximum => apply!(|a, b| maximum(a, b)),
         Binary::Minimum => apply!(|a, b| minimum(a, b)),
     }
@@ -176,12 +213,14 @@ fn binary_float(cpu: Cpu<'_>, op: Binary, inputs: [View<'_>; 2], out: &mut [u8])
 /// Keeps NaN, which `f32::max` drops.
 #[inline(always)]
 pub(super) fn maximum(a: f32, b: f32) -> f32 {
-    if (a > b) | a.is_nan() { a } else { b }
+    let larger = if b > a { b } else { a };
+    if b.is_nan() { b } else { larger }
 }
 
 #[inline(always)]
 pub(super) fn minimum(a: f32, b: f32) -> f32 {
-    if (a < b) | a.is_nan() { a } else { b }
+    let smaller = if b < a { b } else { a };
+    if b.is_nan() { b } else { smaller }
 }
 
 /// Whether truncating division rounded up, as its remainder shows.
@@ -247,27 +286,27 @@ fn integer_power(base: i64, exponent: i64) -> i64 {
 
 /// Takes F32 or I64, and gives Bool.
 pub(crate) fn compare(cpu: Cpu<'_>, op: Comparison, inputs: [View<'_>; 2], out: &mut [u8]) {
-    macro_rules! apply {
-        ($type:ty, $isa:expr) => {
-            match op {
-                Comparison::Eq => {
-                    each!(cpu, $isa, inputs, out, |a, b: $type| -> u8 { (a == b).into() })
-                }
-                Comparison::Ne => {
-                    each!(cpu, $isa, inputs, out, |a, b: $type| -> u8 { (a != b).into() })
-                }
-                Comparison::Lt => {
-                    each!(cpu, $isa, inputs, out, |a, b: $type| -> u8 { (a < b).into() })
-                }
-                Comparison::Le => {
-                    each!(cpu, $isa, inputs, out, |a, b: $type| -> u8 { (a <= b).into() })
-                }
-            }
-        };
-    }
+    let isa = cpu.isa;
     match inputs[0].dtype {
-        DType::F32 => apply!(f32, cpu.isa),
-        _ => apply!(i64, Isa::PORTABLE),
+        DType::F32 => {
+            map_runs(cpu, inputs, out, &|[a, b], out| compare_run::<f32, u8>(isa, op, a, b, out))
+        }
+        _ => map_runs(cpu, inputs, out, &|[a, b], out| compare_run::<i64, u8>(isa, op, a, b, out)),
+    }
+}
+
+pub(super) fn compare_run<T: Copy + PartialOrd, Flag: From<bool>>(
+    isa: Isa,
+    op: Comparison,
+    a: &[T],
+    b: &[T],
+    out: &mut [Flag],
+) {
+    match op {
+        Comparison::Eq => fill!(isa, out, |a, b| (a == b).into()),
+        Comparison::Ne => fill!(isa, out, |a, b| (a != b).into()),
+        Comparison::Lt => fill!(isa, out, |a, b| (a < b).into()),
+        Comparison::Le => fill!(isa, out, |a, b| (a <= b).into()),
     }
 }
 
@@ -280,9 +319,24 @@ pub(crate) fn select(cpu: Cpu<'_>, [condition, yes, no]: [View<'_>; 3], out: &mu
             let condition = run(&condition.data[starts[0]..], runs.strides[0], out.len(), a);
             let yes = run(&yes[starts[1]..], runs.strides[1], out.len(), b);
             let no = run(&no[starts[2]..], runs.strides[2], out.len(), c);
-            for (((out, &condition), &yes), &no) in out.iter_mut().zip(condition).zip(yes).zip(no) {
-                *out = if condition != 0 { yes } else { no };
-            }
+            select_run(cpu.isa, condition, yes, no, out);
         });
+    });
+}
+
+pub(super) fn select_run<Flag: Copy + Default + PartialEq, T>(
+    isa: Isa,
+    flag: &[Flag],
+    yes: &[T],
+    no: &[T],
+    out: &mut [T],
+) where
+    T: Copy + Default + From<bool> + BitAnd<Output = T> + BitOr<Output = T> + Not<Output = T>,
+    Wrapping<T>: Sub<Output = Wrapping<T>>,
+{
+    // With an `if`, the compiler chooses between two addresses and then loads one by one.
+    fill!(isa, out, |flag, yes, no| {
+        let mask = Wrapping(T::default()) - Wrapping(T::from(flag != Flag::default()));
+        yes & mask.0 | no & !mask.0
     });
 }

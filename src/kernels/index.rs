@@ -84,6 +84,11 @@ pub(crate) fn gather(
                 if index_stride == 0 {
                     return gather_run(&data[locate(start, at)..], stride, out);
                 }
+                if let (Integers::I64(all), [0, 1], 1) = (indices, runs.strides, step)
+                    && pick(&data[start..][..size], &all[at..], out).is_some()
+                {
+                    return;
+                }
                 for (i, out) in out.iter_mut().enumerate() {
                     *out = data[locate(start + i * stride, at + i * index_stride)];
                 }
@@ -91,6 +96,15 @@ pub(crate) fn gather(
         });
     }
     failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// The usual gather, along a contiguous row. It gives up at an index out of range.
+#[inline(never)]
+fn pick<T: Copy>(row: &[T], indices: &[i64], out: &mut [T]) -> Option<()> {
+    for (out, &index) in out.iter_mut().zip(indices) {
+        *out = *row.get(usize::try_from(index as u64).ok()?)?;
+    }
+    Some(())
 }
 
 /// PyTorch's `scatter` or `scatter_add` into the dense `out`. Of repeated indices the last wins.

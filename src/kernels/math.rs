@@ -62,6 +62,81 @@ fn logarithm(x: f32, of_two: f32, of_e: f32) -> f32 {
 }
 
 #[inline(always)]
+pub(super) fn exp_m1(x: f32) -> f32 {
+    let series = [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0];
+    pick(x.abs() < 0.35, x * polynomial(x, series), exp(x) - 1.0)
+}
+
+#[inline(always)]
+pub(super) fn ln_1p(x: f32) -> f32 {
+    // The ratio makes up for what rounding took from the sum.
+    let sum = 1.0 + x;
+    pick((sum == 1.0) | (sum == f32::INFINITY), x, ln(sum) * (x / (sum - 1.0)))
+}
+
+/// Adding this to an f64 leaves a rounded integer in the low bits.
+const WIDE_ROUND: f64 = 1.5 * (1u64 << 52) as f64;
+
+/// Whether [`sin`] and [`cos`] take `x`.
+#[inline(always)]
+pub(super) fn is_moderate_angle(x: f32) -> bool {
+    x.abs() < 1e9
+}
+
+#[inline(always)]
+pub(super) fn sin(x: f32) -> f32 {
+    pick(x == 0.0, x, shifted_sine(x, 0.0))
+}
+
+#[inline(always)]
+pub(super) fn cos(x: f32) -> f32 {
+    shifted_sine(x, 0.5)
+}
+
+/// `sin(x + shift * pi)`.
+#[inline(always)]
+fn shifted_sine(x: f32, shift: f64) -> f32 {
+    use std::f64::consts::{FRAC_1_PI, PI};
+    const PI_REST: f64 = 1.224_646_799_147_353_2e-16;
+    let rounded = f64::from(x).mul_add(FRAC_1_PI, shift) + WIDE_ROUND;
+    let turns = rounded - WIDE_ROUND - shift;
+    let rest = turns.mul_add(-PI_REST, turns.mul_add(-PI, x.into())) as f32;
+    let series = [-1.0 / 39_916_800.0, 1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0];
+    let sine = (rest * rest * polynomial(rest * rest, series)).mul_add(rest, rest);
+    let sine = pick(sine.abs() > 1.0, 1f32.copysign(sine), sine);
+    f32::from_bits(sine.to_bits() ^ (rounded.to_bits() as u32) << 31)
+}
+
+/// Whether [`pow`] takes the two.
+#[inline(always)]
+pub(super) fn is_ordinary_power(base: f32, exponent: f32) -> bool {
+    (base != 0.0) & base.is_finite() & exponent.is_finite()
+}
+
+/// Works in f64, since the exponent magnifies the error of the logarithm.
+#[inline(always)]
+pub(super) fn pow(base: f32, exponent: f32) -> f32 {
+    use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
+    let bits = f64::from(base.abs()).to_bits();
+    let power = (bits.wrapping_sub(FRAC_1_SQRT_2.to_bits()) >> 32) as i32 >> 20;
+    let mantissa = f64::from_bits(bits.wrapping_sub((power as u64) << 52));
+    let s = (mantissa - 1.0) / (mantissa + 1.0);
+    let odd = [11.0, 9.0, 7.0, 5.0, 3.0, 1.0];
+    let series = odd.iter().fold(2.0 / 13.0, |sum: f64, n: &f64| sum.mul_add(s * s, 2.0 / n));
+    let twos = (s * series).mul_add(LOG2_E, power.into()) * f64::from(exponent);
+    let twos = twos.clamp(-200.0, 200.0);
+    let rounded = twos + WIDE_ROUND;
+    let rest = (twos - (rounded - WIDE_ROUND)) * LN_2;
+    let factorials = [40320.0, 5040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0];
+    let growth =
+        (factorials.iter()).fold(1.0 / 362_880.0, |sum: f64, n: &f64| sum.mul_add(rest, 1.0 / n));
+    let size = f64::from_bits(growth.to_bits().wrapping_add(rounded.to_bits() << 52)) as f32;
+    let is_even = (0.5 * exponent).trunc() == 0.5 * exponent;
+    let signed = pick(exponent.trunc() == exponent, pick(is_even, size, -size), f32::NAN);
+    pick(base < 0.0, signed, size)
+}
+
+#[inline(always)]
 pub(super) fn tanh(x: f32) -> f32 {
     let near_zero =
         x * polynomial(x * x, [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]);
@@ -113,8 +188,17 @@ mod tests {
     #[test]
     fn functions_follow_their_f64_definitions_over_the_whole_range() {
         type Pair = (fn(f32) -> f32, fn(f64) -> f64);
-        let pairs: [Pair; 4] =
-            [(exp, f64::exp), (ln, f64::ln), (tanh, f64::tanh), (erf, libm::erf)];
+        let pairs: [Pair; 9] = [
+            (exp, f64::exp),
+            (ln, f64::ln),
+            (tanh, f64::tanh),
+            (erf, libm::erf),
+            (log2, f64::log2),
+            (exp_m1, f64::exp_m1),
+            (ln_1p, f64::ln_1p),
+            (|x| if is_moderate_angle(x) { sin(x) } else { x.sin() }, f64::sin),
+            (|x| if is_moderate_angle(x) { cos(x) } else { x.cos() }, f64::cos),
+        ];
         let special = [0.0, -0.0, 1.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 88.7, -103.0];
         for x in (0..=u32::MAX).step_by(40_009).map(f32::from_bits).chain(special) {
             for (which, (ours, exact)) in pairs.iter().enumerate() {

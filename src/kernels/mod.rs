@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+pub(crate) mod chain;
 mod copy;
 mod elementwise;
 mod generate;

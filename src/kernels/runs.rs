@@ -82,11 +82,16 @@ impl<const N: usize> Runs<N> {
 }
 
 /// Copies the elements of `data` that lie `stride` apart.
-#[inline]
+#[inline(always)]
 pub(super) fn gather_run<T: Copy>(data: &[T], stride: usize, out: &mut [T]) {
     match stride {
         0 => out.fill(data[0]),
         1 => out.copy_from_slice(&data[..out.len()]),
+        // A known stride vectorizes. The last element may have no neighbour.
+        2 => {
+            out.iter_mut().zip(data.as_chunks::<2>().0).for_each(|(out, pair)| *out = pair[0]);
+            out[out.len() - 1] = data[2 * (out.len() - 1)];
+        }
         _ => out.iter_mut().zip(data.chunks(stride)).for_each(|(out, from)| *out = from[0]),
     }
 }

@@ -5,6 +5,9 @@ use super::reduce::fold;
 use super::{Cpu, View};
 use crate::DType;
 
+/// Values that one vectorized step can rule out together.
+const GROUP: usize = 64;
+
 /// For each row of the dense F32 or I64 `x`, the indices of its first `count` values in order.
 ///
 /// NaN is the largest value, and equal values keep their order.
@@ -32,7 +35,20 @@ pub(crate) fn argsort(cpu: Cpu<'_>, x: View<'_>, descending: bool, count: usize,
             }
             // The index is in the low half, so sorting the keys is stable.
             let key = |(i, &x): (usize, &f32)| (u64::from(ordered(x)) ^ flip) << 32 | i as u64;
-            smallest(row.iter().enumerate().map(key), count, &mut narrow);
+            if descending && width >= 4 * GROUP * count {
+                // The largest values all lie in the groups with the largest maxima.
+                let maxima: Vec<f32> = cpu.isa.vectorize(
+                    #[inline(always)]
+                    || group_maxima(row),
+                );
+                let mut groups = Vec::new();
+                smallest(maxima.iter().enumerate().map(key), count, &mut groups);
+                let starts = groups.iter().map(|key| *key as u32 as usize * GROUP);
+                let candidates = starts.flat_map(|start| (start..).zip(&row[start..]).take(GROUP));
+                smallest(candidates.map(key), count, &mut narrow);
+            } else {
+                smallest(row.iter().enumerate().map(key), count, &mut narrow);
+            }
             out.iter_mut().zip(&narrow).for_each(|(out, key)| *out = i64::from(*key as u32));
         }
     });
@@ -40,12 +56,20 @@ pub(crate) fn argsort(cpu: Cpu<'_>, x: View<'_>, descending: bool, count: usize,
 
 #[inline(always)]
 fn argmax(row: &[f32]) -> usize {
-    const GROUP: usize = 32;
     let max = fold(row, f32::NEG_INFINITY, |x| x, maximum);
     let is_max = |x: &f32| (*x == max) | x.is_nan();
     let has_max = |group: &[f32]| group.iter().fold(false, |found, x| found | is_max(x));
     let start = row.chunks(GROUP).position(has_max).unwrap_or(0) * GROUP;
     start + row[start..].iter().position(is_max).unwrap_or(0)
+}
+
+#[inline(always)]
+fn group_maxima(row: &[f32]) -> Vec<f32> {
+    let mut maxima = vec![0.0; row.len().div_ceil(GROUP)];
+    for (max, group) in maxima.iter_mut().zip(row.chunks(GROUP)) {
+        *max = fold(group, f32::NEG_INFINITY, |x| x, maximum);
+    }
+    maxima
 }
 
 /// An integer that orders as `x` does.

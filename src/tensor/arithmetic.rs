@@ -137,7 +137,7 @@ impl Tensor {
             _ => (op, working_dtype(dtype)),
         };
         let inputs = [&a.conform(working, &sizes, self), &b.conform(working, &sizes, self)];
-        let result = Self::apply(Op::Binary(op), working, &sizes, &inputs);
+        let result = Self::apply_elementwise(Op::Binary(op), working, inputs);
         if working == dtype { result } else { result.to(dtype) }
     }
 }

@@ -4,6 +4,8 @@ mod activation;
 mod anomaly;
 mod args;
 mod arithmetic;
+#[cfg(feature = "ndarray")]
+mod array;
 mod attention;
 mod autograd;
 mod compare;
@@ -59,7 +61,7 @@ pub(crate) use conv::each_dim;
 
 use crate::backend::Storage;
 use crate::graph::{Node, Op, Operand};
-use crate::layout::{Layout, checked_numel};
+use crate::layout::{Layout, checked_numel, inverse_order};
 use crate::{DType, Error, Result};
 
 /// An immutable n-dimensional array, computed when its value is first read.
@@ -165,6 +167,27 @@ impl Tensor {
         );
         let operands = inputs.iter().map(|input| input.view.clone()).collect();
         Self { view: Node::pending(op, dtype, sizes, operands), context: context.clone() }
+    }
+
+    /// [`apply`](Self::apply) for inputs with the result's sizes. If all of them are transposed,
+    /// so is the result, and the kernel reads memory in order.
+    #[track_caller]
+    fn apply_elementwise<const N: usize>(op: Op, dtype: DType, inputs: [&Self; N]) -> Self {
+        let has_rows = inputs.iter().any(|input| input.layout().strides.last() == Some(&1));
+        let Some(model) = inputs.into_iter().find(|input| !has_rows && input.is_transposed())
+        else {
+            return Self::apply(op, dtype, inputs[0].sizes(), &inputs);
+        };
+        let order = model.layout().memory_order();
+        let inputs = inputs.map(|input| input.with_layout(input.layout().permute(&order)));
+        let result = Self::apply(op, dtype, inputs[0].sizes(), &inputs.each_ref());
+        result.with_layout(result.layout().permute(&inverse_order(&order)))
+    }
+
+    /// Whether the elements are dense in memory, but with another dimension innermost.
+    fn is_transposed(&self) -> bool {
+        let layout = self.layout();
+        !layout.has_contiguous_rows() && layout.permute(&layout.memory_order()).is_contiguous()
     }
 
     pub(crate) fn check_context(&self, context: &Context) -> Result<()> {

@@ -113,7 +113,7 @@ impl Tensor {
 
     #[track_caller]
     fn unary(&self, op: Unary) -> Self {
-        Self::apply(Op::Unary(op), DType::F32, self.sizes(), &[&self.float()])
+        Self::apply_elementwise(Op::Unary(op), DType::F32, [&self.float()])
     }
 
     /// Whether the dtype is an integer and not a float, for ops that refuse Bool.

@@ -5,7 +5,7 @@ use super::promote::working_dtype;
 use super::{Axes, Int, Tensor};
 use crate::DType;
 use crate::graph::{Op, Reduction};
-use crate::layout::Dims;
+use crate::layout::{Dims, inverse_order};
 
 /// A tensor arranged for reducing.
 pub(super) struct Grouped {
@@ -77,6 +77,9 @@ impl Tensor {
 
     #[track_caller]
     pub(super) fn reduce(&self, name: &str, op: Reduction, axes: (Ints, bool)) -> Self {
+        if self.is_transposed() && self.numel() > 0 {
+            return self.reduce_in_memory_order(name, op, axes);
+        }
         let Grouped { tensor, sizes } = self.group(name, axes);
         let identity = match (tensor.sizes()[1], op) {
             (0, Reduction::Sum) => 0,
@@ -90,6 +93,17 @@ impl Tensor {
             _ => return Self::apply(Op::Reduce(op), self.dtype(), &sizes, &[&tensor.contiguous()]),
         };
         self.context.scalar(Number::Int(identity), self.dtype()).broadcast(&sizes)
+    }
+
+    /// Transposes the small result in place of the large input.
+    #[track_caller]
+    fn reduce_in_memory_order(&self, name: &str, op: Reduction, axes: (Ints, bool)) -> Self {
+        let (flags, order) = (self.axis_flags(name, &axes.0), self.layout().memory_order());
+        let dims = (0..).zip(&order).filter(|(_, dim)| flags[**dim]).map(|(at, _)| at).collect();
+        let result = self.with_layout(self.layout().permute(&order)).reduce(name, op, (dims, true));
+        let result = result.with_layout(result.layout().permute(&inverse_order(&order)));
+        let reduced = Vec::from_iter((0..self.dim()).filter(|&dim| flags[dim]));
+        if axes.1 { result } else { result.squeeze(reduced) }
     }
 
     #[track_caller]

@@ -19,6 +19,8 @@ pub(super) enum Role<'a> {
     /// Another step's kernel does its work.
     Swallowed,
     Product(Box<Product<'a>>),
+    /// Elementwise steps in order, ending with this one.
+    Chain(Vec<usize>),
     Norm(Norm<'a>),
 }
 
@@ -78,6 +80,7 @@ pub(super) fn roles(steps: &[Step], cpu: usize, isa: Isa) -> Vec<Role<'_>> {
         roles[at] = role;
     }
     join_siblings(steps, &mut roles);
+    super::chain::find(steps, cpu, &mut roles);
     roles
 }
 

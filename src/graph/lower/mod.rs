@@ -4,6 +4,7 @@
 //! other devices use, and the CPU where it has no kernels of ours.
 
 mod attention;
+mod chain;
 mod fused;
 mod fusion;
 mod host;
@@ -80,6 +81,7 @@ pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wir
             Role::Alone => lowering.compute(step)?,
             Role::Swallowed => continue,
             Role::Product(product) => lowering.product(step, product),
+            Role::Chain(members) => lowering.chain(step, members),
             Role::Norm(norm) => lowering.norm(step, *norm),
         });
         if scheduler.timings.is_some() {
