@@ -6,6 +6,11 @@ use super::args::{Ints, Number};
 use super::{Shape, Tensor, must, numel_within_limit};
 use crate::layout::Layout;
 
+/// The most elements of windows that are copied at once, so that they stay in the cache.
+const PIECE: usize = 1 << 21;
+/// The largest depthwise kernel that is a sum of shifted views.
+const MOST_TAPS: usize = 64;
+
 /// The options of convolutions. A size is one number for all dimensions, or one for each.
 #[derive(Clone, PartialEq)]
 #[must_use]
@@ -166,22 +171,64 @@ impl Tensor {
             windows.strides.push(step * stride[dim]);
         }
         must(numel_within_limit(&windows.sizes));
-        let (batch, channels) = (x.sizes()[0], weight.sizes()[0]);
+        let windows = x.with_layout(windows);
+        let is_depthwise = weight.sizes()[..2] == [groups, 1] && x.dtype().is_floating_point();
+        let result = match is_depthwise && kernel.iter().product::<usize>() <= MOST_TAPS {
+            true => windows.sum_of_taps(weight),
+            false => windows.filtered_in_pieces(op, weight, groups),
+        };
+        self.like_input(op, result, bias)
+    }
+
+    /// Of windows whose channels do not mix. The elementwise ops fuse, and no window is copied.
+    #[track_caller]
+    fn sum_of_taps(&self, weight: &Self) -> Self {
+        let kernel = &weight.sizes()[2..];
+        let mut sum: Option<Self> = None;
+        let weight = weight.float().flatten(1, -1);
+        for tap in 0..weight.size(1) {
+            let (mut values, mut rest) = (self.clone(), tap);
+            for (dim, &size) in kernel.iter().enumerate().rev() {
+                (values, rest) = (values.select(dim + 2, rest % size), rest / size);
+            }
+            let term = &values * weight.select(1, tap).per_channel("conv", values.sizes());
+            sum = Some(if let Some(sum) = sum { sum + term } else { term });
+        }
+        sum.expect("a kernel is not empty")
+    }
+
+    /// Cuts many windows up by the batch, and then by the output's rows, so that their copy stays
+    /// small. Gradients need the whole copy anyway.
+    #[track_caller]
+    fn filtered_in_pieces(&self, op: &str, weight: &Self, groups: usize) -> Self {
+        let (dim, joined) = if self.sizes()[0] > 1 { (0, 0) } else { (weight.dim(), 2) };
+        let pieces = self.numel().div_ceil(PIECE).min(self.sizes()[dim]);
+        if pieces <= 1 || self.requires_grad() || weight.requires_grad() {
+            return self.filtered(op, weight, groups);
+        }
+        let mut results = Vec::new();
+        for piece in self.chunk(pieces, dim) {
+            results.push(piece.filtered_in_pieces(op, weight, groups));
+        }
+        Self::cat(&results, joined)
+    }
+
+    /// Multiplies windows by the filters, after copying them in the order with the longer runs.
+    #[track_caller]
+    fn filtered(&self, op: &str, weight: &Self, groups: usize) -> Self {
+        let (batch, channels, rank) = (self.sizes()[0], weight.sizes()[0], weight.dim());
+        let outputs = &self.sizes()[rank..];
         let (depth, places) = (weight.sizes()[1..].iter().product(), outputs.iter().product());
         let filters = weight.reshaped(&[groups, channels / groups, depth]);
-        // The windows are copied in whichever order has the longer runs in memory.
-        let product = if groups == 1 && stride[N - 1] > 1 && kernel[N - 1] >= 8 {
-            let order = [0].into_iter().chain(N + 2..2 * N + 2).chain(1..N + 2);
-            let rows = x.with_layout(windows.permute(&Vec::from_iter(order)));
-            let rows = rows.reshaped(&[batch, places, depth]);
+        let product = if groups == 1 && !self.layout().has_contiguous_rows() && weight.size(-1) >= 8
+        {
+            let order = Vec::from_iter([0].into_iter().chain(rank..self.dim()).chain(1..rank));
+            let rows = self.permute(order).reshaped(&[batch, places, depth]);
             must(rows.product(op, &filters.transpose(1, 2))).transpose(1, 2)
         } else {
-            must(
-                filters
-                    .product(op, &x.with_layout(windows).reshaped(&[batch, groups, depth, places])),
-            )
+            must(filters.product(op, &self.reshaped(&[batch, groups, depth, places])))
         };
-        self.like_input(op, product.reshaped(&[&[batch, channels], &outputs[..]].concat()), bias)
+        product.reshaped(&[&[batch, channels], outputs].concat())
     }
 
     /// `F.conv_transpose1d` of `[batch, in, length]` or `[in, length]` with

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::args::{Ints, Number};
 use super::conv::each_dim;
-use super::{Shape, Tensor, keepdim, must};
+use super::{Shape, Tensor, keepdim, must, numel_within_limit};
 use crate::DType;
 
 /// The windows of pooling. A size is one number for both dimensions, or a pair.
@@ -132,14 +132,10 @@ impl Tensor {
     #[track_caller]
     pub fn max_pool2d_with_indices(&self, options: &PoolOptions) -> (Self, Self) {
         let (values, places) = self.pooling_windows(options);
-        let mut which = values.argmax(keepdim(-1));
-        if self.dtype().is_floating_point() {
-            // Of several NaNs, PyTorch's pooling takes the last.
-            let numbers = self.context.arange(values.size(-1));
-            which = which.maximum(values.isnan().if_else(numbers, 0).amax(keepdim(-1)));
-        }
-        let places = places.broadcast(values.sizes());
-        (values.gather(-1, &which).select(-1, 0), places.gather(-1, &which).select(-1, 0))
+        let (largest, which) = values.max(-1);
+        let first = places.broadcast(values.sizes()).gather(-1, &which.unsqueeze(-1)).select(-1, 0);
+        // Of several NaNs, PyTorch's pooling takes the last.
+        (largest, first.maximum(values.isnan().if_else(places, 0).amax(-1)))
     }
 
     /// The elements `[.., rows, columns, window]` and their places. Padding repeats an element.
@@ -167,6 +163,7 @@ impl Tensor {
         let op = "adaptive_avg_pool2d";
         let ([height, width], x) = (self.plane(op), self.floats_only(op));
         let [rows, columns] = each_dim(op, "output_size", &output_size.ints(), 0);
+        must(numel_within_limit(&[rows, columns]));
         if [rows, columns] == [1, 1] {
             return x.mean(keepdim((-2, -1)));
         }
