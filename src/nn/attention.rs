@@ -5,6 +5,8 @@ use crate::{AttentionOptions, Context, RopeConfig, Tensor};
 
 /// Attention with its four projections, on `[batch, tokens, embed_dim]`.
 ///
+/// It also loads the state dict of `torch.nn.MultiheadAttention`, with its packed `in_proj_weight`.
+///
 /// ```
 /// use ggml_torch::nn::{KvCache, MultiheadAttention};
 /// use ggml_torch::{AttentionOptions, Context, Pairing, RopeConfig};
@@ -148,10 +150,28 @@ impl MultiheadAttention {
         value: &Tensor,
         options: &AttentionOptions,
     ) -> Tensor {
-        let positions = |x: &Tensor| x.context().arange(x.size(-2));
-        let q = self.turned(self.heads(&self.q_proj, query), &positions(query));
-        let k = self.turned(self.heads(&self.k_proj, key), &positions(key));
-        self.mix(&q.flash_attention(&k, &self.heads(&self.v_proj, value), options))
+        self.attend(query, &self.project(key, value), options)
+    }
+
+    /// The heads of the keys and values, which [`attend`](Self::attend) can use again and again.
+    ///
+    /// A decoder projects the encoder's output once in this way, and not for every token.
+    #[track_caller]
+    pub fn project(&self, key: &Tensor, value: &Tensor) -> (Tensor, Tensor) {
+        let keys = self.turned(self.heads(&self.k_proj, key), &from_zero(key));
+        (keys, self.heads(&self.v_proj, value))
+    }
+
+    /// Cross-attention of `query` over keys and values from [`project`](Self::project).
+    #[track_caller]
+    pub fn attend(
+        &self,
+        query: &Tensor,
+        (keys, values): &(Tensor, Tensor),
+        options: &AttentionOptions,
+    ) -> Tensor {
+        let queries = self.turned(self.heads(&self.q_proj, query), &from_zero(query));
+        self.mix(&queries.flash_attention(keys, values, options))
     }
 
     /// Causal self-attention of `x` and of the earlier tokens in `cache`, to which `x` is added.
@@ -187,4 +207,9 @@ impl MultiheadAttention {
     fn mix(&self, heads: &Tensor) -> Tensor {
         self.traced(self.out_proj.forward(&heads.transpose(-3, -2).flatten(-2, -1)))
     }
+}
+
+#[track_caller]
+fn from_zero(tokens: &Tensor) -> Tensor {
+    tokens.context().arange(tokens.size(-2))
 }

@@ -10,6 +10,7 @@ use crate::{Backend, DType, Error, LoadReport, Result, Tensor};
 
 pub(super) fn load(module: MemberMut<'_>, state: &StateDict, strict: bool) -> Result<LoadReport> {
     let slots = slots(module);
+    let state = &*super::packed::unpacked(state, &slots);
     // What each group of tied fields is given, by the first of them that has a key.
     let mut given_to_tie = HashMap::new();
     let mut report = LoadReport::default();

@@ -44,6 +44,7 @@ mod low_rank;
 mod modes;
 mod module;
 mod norm;
+mod packed;
 pub(crate) mod pattern;
 mod placement;
 mod pool;

@@ -10,6 +10,10 @@ pub fn run(call: &Call) -> Outputs {
     let (index, source) = (|| call.tensor(2, "index"), || call.tensor(3, "source"));
     one(match call.op.as_str() {
         "__getitem__" => x()?.index(call.get::<Vec<Indexer>>(1, "indices")?),
+        "__setitem__" => {
+            let indexers: Vec<Indexer> = call.get(1, "indices")?;
+            operand!(call.get(2, "value")?, |value| x()?.index_put(indexers, value))
+        }
         "index_select" => x()?.index_select(dim()?, &index()?),
         "gather" => x()?.gather(dim()?, &index()?),
         "scatter" => match call.optional::<String>(NAMED, "reduce")?.as_deref() {
