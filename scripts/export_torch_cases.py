@@ -42,6 +42,7 @@ MAX_ELEMENTS = 700
 MAX_PER_DTYPE = {torch.float32: 40, torch.int64: 8, torch.bool: 4}
 SPECIAL_VALUES = {
     "ties": [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, -3.0],
+    "extreme": [1e20, -1e20, 100.0, -100.0, 1e-20, 1e-40, 0.0],
     "nonfinite": [math.nan, math.inf, -math.inf, 0.0],
 }
 
