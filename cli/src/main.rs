@@ -3,9 +3,11 @@
 mod args;
 mod bench;
 mod chat;
+mod convert;
 mod devices;
 mod generate;
 mod hub;
+mod inspect;
 mod logits;
 mod lora;
 mod output;
@@ -40,6 +42,8 @@ enum Command {
     Tokenize(tokenize::Args),
     Devices(devices::Args),
     Worker(worker::Args),
+    Inspect(inspect::Args),
+    Convert(convert::Args),
 }
 
 impl Command {
@@ -50,6 +54,8 @@ impl Command {
             Self::Logits(args) => logits::run(args),
             Self::Perplexity(args) => perplexity::run(args),
             Self::Bench(args) => bench::run(args),
+            Self::Inspect(args) => inspect::run(args),
+            Self::Convert(args) => convert::run(args),
             Self::Tokenize(args) => tokenize::run(args),
             Self::Devices(args) => devices::run(args),
             Self::Worker(args) => worker::run(args),

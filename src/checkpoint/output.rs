@@ -15,9 +15,15 @@ pub(crate) struct Entry {
     pub name: String,
     pub dtype: DType,
     pub sizes: Vec<usize>,
+    /// The other keys of a tied tensor.
+    pub aliases: Vec<String>,
 }
 
 impl Entry {
+    pub fn new(name: &str, dtype: DType, sizes: &[usize]) -> Self {
+        Self { name: name.into(), dtype, sizes: sizes.into(), aliases: Vec::new() }
+    }
+
     pub fn nbytes(&self) -> usize {
         self.dtype.bytes(self.sizes.iter().product())
     }

@@ -56,13 +56,21 @@ pub(super) fn read(path: &Path) -> Result<Vec<StoredTensor>> {
         .map_err(|error| Error::format(path, format!("damaged header: {error}")))?;
     let mut tensors: Vec<_> = header.tensors().into_iter().collect();
     tensors.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
+    // The `safetensors` package notes each dropped key of a tied tensor so, too.
+    let mut aliases = HashMap::<&str, Vec<String>>::new();
+    for (alias, name) in header.metadata().iter().flatten().filter(|(key, _)| *key != "format") {
+        aliases.entry(name).or_default().push(alias.clone());
+    }
     let stored = |(name, info): (String, &TensorInfo)| {
         let Some(&(_, encoding)) = ENCODINGS.iter().find(|(dtype, _)| *dtype == info.dtype) else {
             let why = format!("tensor {name:?} has the unsupported type {:?}", info.dtype);
             return Err(Error::format(path, why));
         };
         let offset = (8 + length).saturating_add(info.data_offsets.0 as u64);
-        StoredTensor::new(&source, name, encoding, info.shape.clone(), offset)
+        let mut tensor = StoredTensor::new(&source, name, encoding, info.shape.clone(), offset)?;
+        tensor.aliases = aliases.remove(tensor.name()).unwrap_or_default();
+        tensor.aliases.sort();
+        Ok(tensor)
     };
     tensors.into_iter().map(stored).collect()
 }
@@ -80,8 +88,12 @@ pub(super) fn header(entries: &[Entry]) -> Result<Vec<u8>, String> {
         end = data_offsets.1;
         (entry.name.clone(), TensorInfo { dtype, shape: entry.sizes.clone(), data_offsets })
     };
+    let mut notes = HashMap::new();
+    for Entry { name, aliases, .. } in entries {
+        notes.extend(aliases.iter().map(|alias| (alias.clone(), name.clone())));
+    }
     // transformers refuses a file that does not name a framework.
-    let notes = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    notes.insert("format".to_owned(), "pt".to_owned());
     let header = Header::new(Some(notes), entries.iter().map(info).collect());
     let mut json =
         serde_json::to_vec(&header.map_err(|e| e.to_string())?).map_err(|e| e.to_string())?;

@@ -1,7 +1,8 @@
 //! State dicts to and from files.
 
-use std::collections::HashSet;
 use std::path::Path;
+
+use indexmap::IndexMap;
 
 use super::{Checkpoint, Entry, Gguf, Metadata, StoredTensor, Writer};
 use crate::nn::StateDict;
@@ -24,13 +25,20 @@ impl Gguf {
 }
 
 fn load<'a>(ctx: &Context, tensors: impl Iterator<Item = &'a StoredTensor>) -> Result<StateDict> {
-    tensors.map(|tensor| Ok((tensor.name(), tensor.load(ctx)?))).collect()
+    let (mut state, mut aliases) = (StateDict::new(), Vec::new());
+    for stored in tensors {
+        let tensor = stored.load(ctx)?;
+        aliases.extend(stored.aliases.iter().map(|alias| (alias, tensor.clone())));
+        state.insert(stored.name(), tensor);
+    }
+    aliases.retain(|(alias, _)| state.get(alias).is_none());
+    state.extend(aliases);
+    Ok(state)
 }
 
 /// Writes a GGUF file, with each tensor in its own dtype. The file appears whole or not at all.
 ///
-/// Tied tensors are stored once, under the first of their keys: a module that ties them ties them
-/// again when it loads the file.
+/// A tied tensor is stored once, under the first of its keys, and comes back under all of them.
 ///
 /// ```
 /// use ggml_torch::checkpoint::{Gguf, Metadata, save_gguf};
@@ -63,13 +71,16 @@ fn save(
     storable: impl Fn(&Tensor) -> Tensor,
     create: impl FnOnce(&[Entry]) -> Result<Writer>,
 ) -> Result<()> {
-    let mut seen = HashSet::new();
-    let distinct = state.iter().filter(|(_, tensor)| seen.insert(tensor.identity()));
-    let entry = |(key, tensor): (&str, &Tensor)| {
-        let tensor = storable(tensor);
-        (Entry { name: key.into(), dtype: tensor.dtype(), sizes: tensor.sizes().into() }, tensor)
-    };
-    let (entries, tensors): (Vec<_>, Vec<_>) = distinct.map(entry).unzip();
+    let mut distinct = IndexMap::<_, (Entry, Tensor)>::new();
+    for (key, tensor) in state.iter() {
+        let first = || {
+            let tensor = storable(&tensor.detach());
+            (Entry::new(key, tensor.dtype(), tensor.sizes()), tensor)
+        };
+        let known = distinct.entry(tensor.identity());
+        known.and_modify(|(entry, _)| entry.aliases.push(key.into())).or_insert_with(first);
+    }
+    let (entries, tensors): (Vec<_>, Vec<_>) = distinct.into_values().unzip();
     let mut writer = create(&entries)?;
     tensors.into_iter().try_for_each(|tensor| writer.write(&tensor.bytes()?))?;
     writer.finish()

@@ -145,6 +145,8 @@ pub struct StoredTensor {
     offset: u64,
     len: usize,
     pub(super) mmap: bool,
+    /// The other keys of a tied tensor.
+    pub(super) aliases: Vec<String>,
 }
 
 impl StoredTensor {
@@ -164,7 +166,16 @@ impl StoredTensor {
             let why = format!("truncated: tensor {name:?} ends at byte {end} of a file of {size}");
             return Err(Error::format(&source.path, why));
         }
-        Ok(Self { name, encoding, sizes, source: source.clone(), offset, len, mmap: true })
+        Ok(Self {
+            name,
+            encoding,
+            sizes,
+            source: source.clone(),
+            offset,
+            len,
+            mmap: true,
+            aliases: Vec::new(),
+        })
     }
 
     /// The name, as the file spells it.

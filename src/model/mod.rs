@@ -4,7 +4,9 @@ pub(crate) mod architecture;
 mod batch;
 mod causal_lm;
 mod completion;
+mod convert;
 mod draft;
+mod file_type;
 mod gemma3;
 mod generation;
 mod gpt2;
@@ -25,6 +27,8 @@ mod session;
 
 pub use causal_lm::CausalLm;
 pub use completion::{Completion, LogProbs, Step, StopReason};
+pub use convert::{ConvertOptions, convert};
+pub use file_type::FileType;
 pub use generation::Generation;
 pub use handle::Model;
 pub use load::LoadOptions;

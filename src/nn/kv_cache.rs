@@ -74,7 +74,7 @@ impl KvCache {
 
     /// Forgets every token, and keeps the memory.
     pub fn reset(&mut self) {
-        self.layers.iter_mut().for_each(|layer| layer.truncate(|_| 0));
+        self.layers.iter_mut().for_each(|layer| layer.truncate(0));
     }
 
     /// Keeps the first `len` tokens of each row.
@@ -83,21 +83,12 @@ impl KvCache {
     /// would see. Undoing the last call of [`LayerCache::attend`] always works, also when its
     /// evaluation failed.
     pub fn truncate(&mut self, len: usize) -> Result<()> {
-        self.truncate_by(&|_| len)
-    }
-
-    /// Like [`truncate`](Self::truncate), with a length for each row.
-    pub(crate) fn truncate_rows(&mut self, lengths: &[usize]) -> Result<()> {
-        self.truncate_by(&|row| lengths[row])
-    }
-
-    fn truncate_by(&mut self, lengths: &dyn Fn(usize) -> usize) -> Result<()> {
-        if !self.layers.iter().all(|layer| layer.can_truncate(lengths)) {
+        if !self.layers.iter().all(|layer| layer.can_truncate(len)) {
             let reason =
                 "the cache cannot go back that far: a sliding window has forgotten those tokens";
             return Err(Error::InvalidArgument(reason.into()));
         }
-        self.layers.iter_mut().for_each(|layer| layer.truncate(lengths));
+        self.layers.iter_mut().for_each(|layer| layer.truncate(len));
         Ok(())
     }
 

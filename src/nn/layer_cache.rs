@@ -225,16 +225,13 @@ impl LayerCache {
         })
     }
 
-    pub(super) fn can_truncate(&self, lengths: impl Fn(usize) -> usize) -> bool {
-        self.rows
-            .iter()
-            .enumerate()
-            .all(|(at, row)| row.reaches_back(lengths(at).min(row.len), self.window))
+    pub(super) fn can_truncate(&self, len: usize) -> bool {
+        self.rows.iter().all(|row| row.reaches_back(len.min(row.len), self.window))
     }
 
-    pub(super) fn truncate(&mut self, lengths: impl Fn(usize) -> usize) {
-        for (at, row) in self.rows.iter_mut().enumerate() {
-            row.len = row.len.min(lengths(at));
+    pub(super) fn truncate(&mut self, len: usize) {
+        for row in &mut self.rows {
+            row.len = row.len.min(len);
             row.dropped = row.dropped.min(row.len);
         }
         // A write that is cut off whole need never run, and must not if it was what failed.

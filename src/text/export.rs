@@ -23,12 +23,19 @@ const PROBE: &str = "We'RE here, I'll say 'tis camelCase HTTPServer's 1234567 x=
     \t  indented  \r\n \n  $5 (ok)!\n/ 日本語のテキスト १२३४ हिन्दी Ünï ½ ＡＢ 🦀🦀   ";
 
 /// The metadata with which llama.cpp, and we, read `folder`'s tokenizer and chat template from a
-/// GGUF file. The vocabulary is padded to `vocab_size`, the rows of the model's embedding. `None` if
-/// the folder has no tokenizer.
-pub(crate) fn gguf_metadata(folder: &Path, vocab_size: usize) -> Result<Option<Metadata>> {
+/// GGUF file. The vocabulary is padded to `vocab_size`, the rows of the model's embedding.
+pub(crate) fn gguf_metadata(folder: &Path, vocab_size: usize) -> Result<Metadata> {
     match Tokenizer::read_folder(folder, None) {
-        Err(Error::NoTokenizer) => Ok(None),
-        tokenizer => describe(&tokenizer?, vocab_size).map(Some),
+        Err(Error::NoTokenizer) => {
+            log::warn!("the folder has no tokenizer, so the file will take token ids alone");
+            let mut metadata = Metadata::new();
+            metadata.insert(gguf::MODEL, "none");
+            for (key, id) in gguf::END_KEYS.into_iter().zip(super::folder::end_tokens(folder)?) {
+                metadata.insert(key, id);
+            }
+            Ok(metadata)
+        }
+        tokenizer => describe(&tokenizer?, vocab_size),
     }
 }
 
@@ -180,7 +187,7 @@ mod tests {
             let folder = Path::new(DATA).join(name);
             let file = Gguf::open(folder.join("vocab.gguf")).unwrap();
             let size = file.metadata().require::<Vec<&str>>(gguf::TOKENS).unwrap().len();
-            let ours = gguf_metadata(&folder, size).unwrap().unwrap();
+            let ours = gguf_metadata(&folder, size).unwrap();
             let shared = [gguf::TOKENS, gguf::KINDS, gguf::ADD_BOS, gguf::TEMPLATE, ROLES[0].1];
             for key in shared.into_iter().chain([own_key, ROLES[1].1]) {
                 assert_eq!(ours.value(key), file.metadata().value(key), "{name}: {key}");
@@ -193,7 +200,7 @@ mod tests {
     fn a_padded_vocabulary_gives_the_same_ids() {
         for name in ["chat", "sentencepiece"] {
             let folder = Path::new(DATA).join(name);
-            let stored = Tokenizer::from_metadata(&gguf_metadata(&folder, 999).unwrap().unwrap());
+            let stored = Tokenizer::from_metadata(&gguf_metadata(&folder, 999).unwrap());
             let (stored, original) = (stored.unwrap(), Tokenizer::open(&folder).unwrap());
             assert_eq!(stored.encode(PROBE, true).unwrap(), original.encode(PROBE, true).unwrap());
             assert_eq!(stored.end_tokens(), original.end_tokens());

@@ -1,5 +1,11 @@
 //! Files, architectures, saving and converting.
 
+mod architectures;
+mod convert;
 mod folders;
 mod gguf;
+mod llama_cpp;
+mod mutation;
+mod refusals;
+mod saving;
 mod support;

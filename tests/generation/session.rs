@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::thread;
 
 use approx::assert_abs_diff_eq;
+use ggml_torch::checkpoint::Gguf;
 use ggml_torch::model::{GenerateOptions, Model, Sampling, Session, StopReason};
 use ggml_torch::text::Tokenizer;
 use ggml_torch::{DType, Error};
@@ -169,8 +170,9 @@ fn four_threads_on_one_model_give_the_tokens_of_serial_runs() {
 #[test]
 fn perplexity_scores_the_second_half_of_each_window() {
     let model = open(LLAMA);
-    // It starts every text with BOS, and its byte tokens are within the model's vocabulary.
-    let tokenizer = Tokenizer::open("tests/data/text/sentencepiece").unwrap();
+    let mut metadata = Gguf::open(format!("tests/data/{LLAMA}")).unwrap().metadata().clone();
+    metadata.insert("tokenizer.ggml.add_bos_token", true);
+    let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
     let text = "日本語のテキスト、歪みのない文章";
     let tokens = tokenizer.encode(text, true).unwrap();
 

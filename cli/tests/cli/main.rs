@@ -1,6 +1,7 @@
 //! Runs the binary as a user does.
 
 mod chat;
+mod checkpoints;
 mod generate;
 mod hub;
 mod lora;

@@ -17,6 +17,8 @@ pub(super) const MAGIC: &[u8; 4] = b"GGUF";
 const ALIGNMENT_KEY: &str = "general.alignment";
 /// GGUF has no type for booleans, so this key lists the I8 tensors that hold them.
 const BOOL_TENSORS_KEY: &str = "ggml_torch.bool_tensors";
+/// Followed by a key of a tied tensor, this gives the name that the tensor is stored under.
+const ALIAS_PREFIX: &str = "ggml_torch.tied.";
 const DEFAULT_ALIGNMENT: u64 = 32;
 
 const MAX_KEYS: usize = 1 << 16;

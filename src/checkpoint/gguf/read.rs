@@ -9,8 +9,8 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use super::{
-    BOOL_TENSORS_KEY, Gguf, MAGIC, MAX_ELEMENTS, MAX_KEYS, MAX_NAME_BYTES, MAX_NESTING, MAX_RANK,
-    MAX_STRING_BYTES, MAX_TENSORS,
+    ALIAS_PREFIX, BOOL_TENSORS_KEY, Gguf, MAGIC, MAX_ELEMENTS, MAX_KEYS, MAX_NAME_BYTES,
+    MAX_NESTING, MAX_RANK, MAX_STRING_BYTES, MAX_TENSORS,
 };
 use crate::checkpoint::stored::{Encoding, Source, mistaken_download};
 use crate::checkpoint::{Array, Metadata, StoredTensor, Value, safetensors};
@@ -106,6 +106,14 @@ impl Reader<'_> {
             let tensor = StoredTensor::new(self.source, name.clone(), encoding, sizes, offset)?;
             if let Some(twin) = tensors.insert(name, tensor) {
                 return Err(self.refuse(format!("tensor {:?} appears twice", twin.name())));
+            }
+        }
+
+        for (key, value) in metadata.iter() {
+            if let (Some(alias), Value::String(name)) = (key.strip_prefix(ALIAS_PREFIX), value)
+                && let Some(tensor) = tensors.get_mut(name)
+            {
+                tensor.aliases.push(alias.to_owned());
             }
         }
 

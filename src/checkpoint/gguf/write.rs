@@ -1,8 +1,8 @@
 //! Encodes the header of a GGUF file, version 3.
 
 use super::{
-    BOOL_TENSORS_KEY, MAGIC, MAX_ELEMENTS, MAX_KEYS, MAX_NAME_BYTES, MAX_NESTING, MAX_RANK,
-    MAX_STRING_BYTES, MAX_TENSORS,
+    ALIAS_PREFIX, BOOL_TENSORS_KEY, MAGIC, MAX_ELEMENTS, MAX_KEYS, MAX_NAME_BYTES, MAX_NESTING,
+    MAX_RANK, MAX_STRING_BYTES, MAX_TENSORS,
 };
 use crate::DType;
 use crate::checkpoint::{Array, Entry, Metadata, Value};
@@ -18,11 +18,19 @@ pub fn header(metadata: &Metadata, entries: &[Entry]) -> Result<(Vec<u8>, usize)
     let alignment = super::alignment(metadata)? as usize;
     let bools = entries.iter().filter(|entry| entry.dtype == DType::Bool);
     let bools: Vec<_> = bools.map(|entry| entry.name.clone()).collect();
-    let bools = (!bools.is_empty()).then(|| Value::from(bools));
-    // Metadata taken from a split file must not make this one look like a part.
-    let is_kept = |key: &str| key != BOOL_TENSORS_KEY && !key.starts_with("split.");
-    let mut keys: Vec<_> = metadata.iter().filter(|(key, _)| is_kept(key)).collect();
-    keys.extend(bools.iter().map(|names| (BOOL_TENSORS_KEY, names)));
+    let mut own = Metadata::new();
+    if !bools.is_empty() {
+        own.insert(BOOL_TENSORS_KEY, bools);
+    }
+    for Entry { name, aliases, .. } in entries {
+        for alias in aliases {
+            own.insert(format!("{ALIAS_PREFIX}{alias}"), name.as_str());
+        }
+    }
+    // These describe the file that the metadata was taken from.
+    let stale = [BOOL_TENSORS_KEY, ALIAS_PREFIX, "split."];
+    let kept = metadata.iter().filter(|(key, _)| !stale.iter().any(|old| key.starts_with(old)));
+    let keys: Vec<_> = kept.chain(own.iter()).collect();
 
     let mut out = Encoder { bytes: MAGIC.to_vec(), elements: 0 };
     out.u32(3);
@@ -33,7 +41,7 @@ pub fn header(metadata: &Metadata, entries: &[Entry]) -> Result<(Vec<u8>, usize)
         out.value(value).map_err(|why| format!("{why} (in key {key:?})"))?;
     }
     let mut offset = 0;
-    for entry @ Entry { name, dtype, sizes } in entries {
+    for entry @ Entry { name, dtype, sizes, .. } in entries {
         if name.len() >= GGML_NAME_BYTES {
             log::warn!(
                 "ggml's reader will refuse this file: the name {name:?} has 64 bytes or more"

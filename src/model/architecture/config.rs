@@ -207,12 +207,10 @@ fn windows(keys: &Keys, layers: usize, usual_period: usize) -> Result<Vec<Option
 fn attention(keys: &Keys, windows: &[Option<usize>], size: usize) -> Result<Vec<AttentionOptions>> {
     let scale = keys.positive("attention.scale")?.unwrap_or((size as f32).sqrt().recip());
     let by_layer = keys.get("attention.scale_by_inverse_layer")?.unwrap_or(false);
-    let cap = keys.positive("attn_logit_softcapping")?;
     let options = |(layer, window): (usize, &Option<usize>)| {
         let divisor = if by_layer { layer + 1 } else { 1 };
         let options = AttentionOptions::new().scale(scale / divisor as f32);
-        let options = window.iter().copied().fold(options, AttentionOptions::window);
-        cap.into_iter().fold(options, AttentionOptions::soft_cap)
+        window.iter().copied().fold(options, AttentionOptions::window)
     };
     Ok(windows.iter().enumerate().map(options).collect())
 }

@@ -8,11 +8,12 @@ use crate::checkpoint::{Metadata, Value};
 use crate::{Error, Result};
 
 /// Keys that would change a model's answers, each with the value at which it does not.
-const NEUTRAL: [(&str, f64); 15] = [
+const NEUTRAL: [(&str, f64); 16] = [
     ("attention.causal", 1.0),
     ("attention.clamp_kqv", 0.0),
     ("attention.max_alibi_bias", 0.0),
     ("attention.temperature_scale", 0.0),
+    ("attn_logit_softcapping", 0.0),
     ("embedding_scale", 1.0),
     ("expert_gating_func", 1.0),
     ("expert_shared_count", 0.0),

@@ -12,7 +12,7 @@ mod weights;
 use std::borrow::Cow;
 
 pub(super) use config::Config;
-pub(super) use weights::{Weight, Weights};
+pub(super) use weights::{Weight, Weights, split_layer};
 
 use super::CausalLm;
 use super::gemma3::Gemma3;
@@ -21,6 +21,7 @@ use super::llama::Llama;
 use super::phi3::Phi3;
 use super::qwen::{qwen2, qwen3};
 use crate::checkpoint::{Checkpoint, Metadata};
+use crate::nn::StateDict;
 use crate::{Context, Error, LoadReport, Result};
 
 type Build = fn(&Context, &Config) -> Box<dyn CausalLm>;
@@ -77,6 +78,16 @@ impl<'a> Blueprint<'a> {
         let module = build(ctx, &config);
         let blueprint = Self { metadata, config, weights, module };
         blueprint.check(checkpoint).map(|()| blueprint)
+    }
+
+    /// Takes the weights of a module like this one, in place of the checkpoint's.
+    pub fn replace_weights(&mut self, state: &StateDict) -> Result<()> {
+        self.module.load_state_dict(state)?;
+        self.weights.retain(|key| self.config.rope.reads(key));
+        for (key, tensor) in self.module.named_parameters() {
+            self.weights.add_tensor(key, tensor);
+        }
+        Ok(())
     }
 
     /// Compares names and shapes before any weight is read, and reports in the checkpoint's terms.

@@ -52,6 +52,7 @@ enum Source {
     Stacked(BTreeMap<usize, StoredTensor>),
     /// Numbers that transformers computes from `config.json`.
     Values(Vec<f32>),
+    Given(Tensor),
 }
 
 impl Weight {
@@ -60,14 +61,17 @@ impl Weight {
     }
 
     pub fn dtype(&self) -> DType {
-        self.parts().next().map_or(DType::F32, StoredTensor::dtype)
+        match &self.source {
+            Source::Given(tensor) => tensor.dtype(),
+            _ => self.parts().next().map_or(DType::F32, StoredTensor::dtype),
+        }
     }
 
     fn parts(&self) -> Box<dyn Iterator<Item = &StoredTensor> + '_> {
         match &self.source {
             Source::Stored(tensor) => Box::new([tensor].into_iter()),
             Source::Stacked(experts) => Box::new(experts.values()),
-            Source::Values(_) => Box::new([].into_iter()),
+            Source::Values(_) | Source::Given(_) => Box::new([].into_iter()),
         }
     }
 
@@ -77,6 +81,7 @@ impl Weight {
             Source::Stored(_) => each.to_vec(),
             Source::Stacked(experts) => [&[experts.len()], each].concat(),
             Source::Values(values) => vec![values.len()],
+            Source::Given(tensor) => tensor.sizes().to_vec(),
         }
     }
 
@@ -115,6 +120,7 @@ impl Weight {
                 return tensor.load(ctx);
             }
             Source::Values(values) => return ctx.tensor(values, values.len()),
+            Source::Given(tensor) => return Ok(tensor.clone()),
             _ => StoredTensor::read_joined(ctx, self.parts(), &self.stored_sizes())?,
         };
         let changed = self.change.apply(&stored).to(dtype);
@@ -164,6 +170,14 @@ impl Weights {
         self.0.insert(key.into(), Weight { source: Source::Values(values), change: Change::None });
     }
 
+    pub(super) fn add_tensor(&mut self, key: String, tensor: Tensor) {
+        self.0.insert(key, Weight { source: Source::Given(tensor), change: Change::None });
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.0.retain(|key, _| keep(key));
+    }
+
     pub(super) fn add_expert(
         &mut self,
         key: String,
@@ -199,8 +213,13 @@ impl Weights {
         Ok(())
     }
 
-    /// Leaves out a head that only repeats the embedding, as tied checkpoints often do.
+    /// Keeps a tied weight as the embedding, whether it is stored as that, as the head or as both.
     pub(super) fn tie(&mut self) -> Result<()> {
+        if self.get("token_embd.weight").is_none()
+            && let Some(head) = self.0.shift_remove("output.weight")
+        {
+            self.0.insert("token_embd.weight".into(), head);
+        }
         let stored = |key| self.get(key).and_then(|weight| weight.parts().next());
         if let (Some(head), Some(table)) = (stored("output.weight"), stored("token_embd.weight"))
             && head.has_values_of(table)?

@@ -195,6 +195,9 @@ impl Settings {
         if self.num_attention_heads == 0 {
             return refuse("num_attention_heads is 0");
         }
+        if self.num_key_value_heads.is_some_and(|n| !self.num_attention_heads.is_multiple_of(n)) {
+            return refuse("num_key_value_heads does not divide num_attention_heads");
+        }
         if self.layer_types.as_ref().is_some_and(|types| types.len() != layers) {
             return refuse("layer_types does not have an entry for each layer");
         }
