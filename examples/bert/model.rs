@@ -115,8 +115,10 @@ impl Bert {
 
     pub fn from_pretrained(ctx: &Context, checkpoint: &Checkpoint) -> Result<Self> {
         let mut model = Self::new(ctx, &checkpoint.config()?);
-        let state = checkpoint.state_dict(ctx)?.ignore("pooler").ignore("embeddings.position_ids");
-        model.load_state_dict(&state)?;
+        // Google's own checkpoints have a prefix, a pretraining head and TensorFlow's names.
+        let state = checkpoint.state_dict(ctx)?.rename("bert", "")?.ignore("cls");
+        let state = state.rename("**.gamma", "**.weight")?.rename("**.beta", "**.bias")?;
+        model.load_state_dict(&state.ignore("pooler").ignore("embeddings.position_ids"))?;
         Ok(model)
     }
 

@@ -13,7 +13,7 @@ use syn::{
 /// | Attribute | Effect |
 /// |---|---|
 /// | `#[module(skip)]` | Leaves the field out. A field of an unknown type needs this |
-/// | `#[module(buffer)]` | Its tensors are buffers: saved and loaded, but not parameters |
+/// | `#[module(buffer)]` | Makes a tensor, or a list of them, a buffer: saved, but not trained |
 /// | `#[module(flatten)]` | Its keys appear without the field's name before them |
 /// | `#[module(rename = "key")]` | Uses `key` in place of the field's name |
 ///
@@ -75,8 +75,10 @@ fn arm(path: &TokenStream, fields: &Fields, getter: &str) -> Result<TokenStream>
         let (binding, getter) =
             (format_ident!("field_{position}", span = span), format_ident!("{getter}"));
         bindings.push(quote!(#member: #binding));
+        let check =
+            buffer.then(|| quote_spanned!(span=> ::ggml_torch::nn::derived::buffer(#binding);));
         members.push(quote_spanned! {span=>
-            (#key.into(), ::ggml_torch::nn::derived::Field::#getter(#binding, #buffer))
+            (#key.into(), { #check ::ggml_torch::nn::derived::Field::#getter(#binding, #buffer) })
         });
         keys.push(key);
     }

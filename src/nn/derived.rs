@@ -30,6 +30,20 @@ pub trait Field {
     fn member_mut(&mut self, is_buffer: bool) -> MemberMut<'_>;
 }
 
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a buffer",
+    note = "`#[module(buffer)]` is for a tensor, or an `Option`, `Vec` or array of tensors"
+)]
+pub trait Buffer {}
+
+impl Buffer for Tensor {}
+impl<T: Buffer> Buffer for Option<T> {}
+impl<T: Buffer> Buffer for Vec<T> {}
+impl<T: Buffer, const N: usize> Buffer for [T; N] {}
+
+/// Compiles only for what can be a buffer. A submodule would stay trainable without a word.
+pub fn buffer<T: Buffer>(_: &T) {}
+
 impl Field for Tensor {
     fn member(&self, is_buffer: bool) -> MemberRef<'_> {
         Member::Tensor { tensor: self, is_buffer }

@@ -11,7 +11,20 @@ use crate::{Backend, DType, LoadReport, Result, Tensor};
 ///
 /// A field may be a [`Tensor`], which is a parameter; another module; an `Option`, `Box`, `Vec` or
 /// array of those; or a plain setting, such as a number. Two fields that hold clones of one tensor
-/// are tied.
+/// are tied. A field of any other type does not compile until it is marked `#[module(skip)]`, so no
+/// weight is left out by mistake:
+///
+/// ```compile_fail,E0277
+/// #[derive(ggml_torch::nn::Module)]
+/// struct Hidden(std::sync::Mutex<ggml_torch::Tensor>);
+/// ```
+///
+/// Only tensors can be buffers:
+///
+/// ```compile_fail,E0277
+/// #[derive(ggml_torch::nn::Module)]
+/// struct Frozen(#[module(buffer)] ggml_torch::nn::Linear);
+/// ```
 pub trait Module: Field + Any + Send + Sync {
     #[doc(hidden)]
     fn title(&self) -> &'static str;
@@ -43,8 +56,15 @@ pub trait Module: Field + Any + Send + Sync {
     }
 
     /// Every parameter and buffer by its key. A tied tensor is under each of its keys.
+    #[track_caller]
     fn state_dict(&self) -> StateDict {
-        slots(self.member(false)).into_iter().map(|slot| (slot.key, slot.tensor.clone())).collect()
+        let mut state = StateDict::new();
+        for Slot { key, tensor, .. } in slots(self.member(false)) {
+            // Flattened and renamed fields can collide in ways that the derive cannot see.
+            assert!(state.get(&key).is_none(), "two fields of the module have the key {key:?}");
+            state.insert(key, tensor.clone());
+        }
+        state
     }
 
     /// Replaces every parameter and buffer with the tensor under its key, in that tensor's dtype.

@@ -71,6 +71,16 @@ fn fields_and_attributes_give_the_keys() {
 }
 
 #[test]
+fn fields_whose_keys_collide_are_refused() {
+    #[derive(Module)]
+    struct Twice(#[module(flatten)] Linear, #[module(rename = "bias")] Tensor);
+
+    let ctx = context();
+    let module = Twice(Linear::new(&ctx, 1, 1), ctx.ones(1));
+    assert!(panic_message(|| module.state_dict()).contains("the key \"bias\""));
+}
+
+#[test]
 fn modules_are_assembled_at_run_time() {
     let ctx = context();
     let mut dict = ModuleDict::new();
