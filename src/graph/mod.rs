@@ -5,6 +5,7 @@ mod executor;
 mod lower;
 mod node;
 mod op;
+mod origin;
 mod placement;
 mod program;
 mod tracking;

@@ -1,11 +1,11 @@
 //! The nodes of the lazy graph.
 
-use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use smallvec::SmallVec;
 
+use super::origin::Origin;
 use super::{Op, Tracking};
 use crate::DType;
 use crate::backend::{Storage, lock};
@@ -28,7 +28,7 @@ pub(crate) struct Node {
     /// Rises with time, so it is above those of the inputs.
     pub serial: u64,
     /// The user's line that made the node.
-    pub caller: &'static Location<'static>,
+    pub caller: Origin,
     pub tracking: Tracking,
     state: Mutex<State>,
 }
@@ -83,7 +83,7 @@ impl Node {
             dtype,
             sizes: Dims::from_slice(sizes),
             serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
-            caller: Location::caller(),
+            caller: Origin::caller(),
             tracking,
             state: Mutex::new(state),
         };

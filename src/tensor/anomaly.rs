@@ -1,5 +1,6 @@
 //! Evaluation that stops at the first NaN or infinity.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{Context, Tensor};
@@ -17,37 +18,51 @@ enum Health {
 
 impl Context {
     /// Runs one node at a time, oldest first, and looks at each result.
+    ///
+    /// A fault counts once it leaves the call that made it: `elu` overflows in the branch that it
+    /// does not take.
     pub(super) fn run_checked(&self, roots: &[&Arc<Node>], request: Request<'_>) -> Result<()> {
+        let mut faults: HashMap<u64, String> = HashMap::new();
         for node in pending_nodes(roots) {
-            let inputs = node.inputs();
+            let (inputs, mut inherited) = (node.inputs(), None);
+            for input in &inputs {
+                match faults.get(&input.node.serial) {
+                    Some(fault) if input.node.caller != node.caller => {
+                        return Err(Error::NonFinite(fault.clone()));
+                    }
+                    fault => inherited = inherited.or(fault.cloned()),
+                }
+            }
             self.executor().evaluate(&[&node], request)?;
             let whole = Operand { node: node.clone(), layout: Layout::dense(&node.sizes) };
             let health = if node.op == Op::Zeros { Health::Finite } else { self.health(&whole)? };
-            if health == Health::Finite {
-                continue;
-            }
-
-            let mut worst = None;
-            for input in &inputs {
-                worst = worst.max(Some((self.health(input)?, input.node.serial)));
-            }
-            let cause =
-                (worst.filter(|&(given, _)| given > Health::Finite)).and_then(|(given, at)| {
-                    Some((given, &inputs.iter().find(|input| input.node.serial == at)?.node))
-                });
-            // Masks pass their infinities on by design. A product never does.
-            let is_product = matches!(node.op, Op::MatMul | Op::ExpertMatMul);
-            if health == Health::Infinite && cause.is_some() && !is_product {
-                continue;
-            }
-            let mut message = format!("{} gave {} at {}", name(&node), health.noun(), node.caller);
-            if let Some((given, input)) = cause {
-                let (given, name, caller) = (given.noun(), name(input), input.caller);
-                message += &format!("; {given} was already in its input, {name} from {caller}");
-            }
-            return Err(Error::NonFinite(message));
+            let fault = match inherited {
+                _ if health == Health::Finite => None,
+                None => self.fault(&node, health, &inputs)?,
+                inherited => inherited,
+            };
+            faults.extend(fault.map(|fault| (node.serial, fault)));
         }
-        Ok(())
+        let fault = roots.iter().find_map(|root| faults.remove(&root.serial));
+        fault.map_or(Ok(()), |fault| Err(Error::NonFinite(fault)))
+    }
+
+    /// What to say of a result that is not finite, unless that is as it should be.
+    fn fault(&self, node: &Node, health: Health, inputs: &[Operand]) -> Result<Option<String>> {
+        let (mut given, mut culprit) = (Health::Finite, None);
+        for input in inputs {
+            let health = self.health(input)?;
+            if health > given {
+                (given, culprit) = (health, Some(&input.node));
+            }
+        }
+        let fault = format!("{} gave {} at {}", name(node), health.noun(), node.caller);
+        let Some(input) = culprit else { return Ok(Some(fault)) };
+        // Masks pass their infinities on by design. A product never does.
+        let is_fault = health == Health::Nan || matches!(node.op, Op::MatMul | Op::ExpertMatMul);
+        let (given, name, caller) = (given.noun(), name(input), input.caller);
+        Ok(is_fault
+            .then(|| format!("{fault}; {given} was already in its input, {name} from {caller}")))
     }
 
     fn health(&self, view: &Operand) -> Result<Health> {

@@ -76,7 +76,7 @@ fn step(node: &Arc<Node>, inputs: impl Iterator<Item = Input>) -> Step {
         serial: node.serial,
         op: if is_pending { node.op.describe() } else { "stored".into() },
         result: format!("{} {:?}", node.dtype, node.sizes),
-        caller: is_pending.then(|| format!("{}:{}", caller.file(), caller.line())),
+        caller: is_pending.then(|| caller.to_string()),
         inputs: inputs.collect(),
     }
 }

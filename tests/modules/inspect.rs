@@ -36,8 +36,8 @@ fn a_pending_graph_prints_as_text_and_dot() {
     let text = graph.to_string();
     let lines: Vec<&str> = text.lines().collect();
     assert_eq!(lines[..2], ["%0 = stored f32 [2, 3]", r#"%1 = "a\"];\\\n&lt;" f32 [4, 3]"#]);
-    assert_eq!(lines[2], format!("%2 = matmul(%0, %1) f32 [2, 4] at {at}"));
-    assert_eq!(lines[3..], [format!("%3 = relu(%2 as [2, 2]) f32 [2, 2] at {at}")]);
+    assert_eq!(lines[2], format!("%2 = matmul(%0, %1) f32 [2, 4] at {at}:24"));
+    assert_eq!(lines[3..], [format!("%3 = relu(%2 as [2, 2]) f32 [2, 2] at {at}:62")]);
 
     let dot = graph.to_dot();
     assert!(dot.contains(r#"label="\"a\\\"];\\\\\\n&amp;lt;\"\nf32 [4, 3]"];"#), "{dot}");
@@ -89,6 +89,27 @@ fn anomaly_detection_names_the_first_op_and_the_users_line() {
     let message = anomaly(y);
     assert!(message.starts_with(&format!("matmul f32 [1, 1] gave NaN {}", at(line))), "{message}");
     assert!(message.contains("NaN was already in its input, stored f32 [1, 3]"), "{message}");
+}
+
+#[test]
+fn anomaly_detection_blames_a_gradient_on_its_op() {
+    let ctx = context();
+    ctx.set_detect_anomaly(true);
+    let x = ctx.tensor(&[0.0, 1.0], 2).unwrap().requires_grad_(true);
+    let (root, line) = ((&x * 2.0).sqrt(), line!());
+    let message = anomaly(root.sum(..).backward().unwrap()[&x].clone());
+    assert!(message.contains(&format!("gave infinity at {}:{line}:", file!())), "{message}");
+    assert!(message.ends_with("(backward)"), "{message}");
+}
+
+#[test]
+fn anomaly_detection_overlooks_what_an_op_discards() {
+    let ctx = context();
+    ctx.set_detect_anomaly(true);
+    let x = ctx.tensor(&[-200.0, 200.0], 2).unwrap();
+    assert_eq!(values(&x.elu(1.0)), [-1.0, 200.0]);
+    assert_eq!(values(&x.softplus()), [0.0, 200.0]);
+    assert!(anomaly(x.exp().argmax(0)).starts_with("exp"));
 }
 
 #[test]

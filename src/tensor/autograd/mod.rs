@@ -93,6 +93,7 @@ impl Tensor {
         while let Some((serial, shares)) = waiting.pop_last() {
             let (output, gradient) = shares.total();
             let node = &output.view.node;
+            let _origin = node.caller.differentiate();
             let operands = node.inputs();
             let inputs = Vec::from_iter(operands.iter().map(|view| self.context.wrap(view)));
             let (inputs, gradients) = match &node.tracking {
