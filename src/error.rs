@@ -31,7 +31,7 @@ pub enum Error {
 
     /// An op gave NaN or infinity while anomaly detection was on.
     #[error("{0}")]
-    NonFinite(String),
+    Anomaly(String),
 
     /// Memory could not be allocated.
     #[error("out of memory on {device}: {what}")]

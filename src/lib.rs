@@ -31,7 +31,7 @@ pub use dtype::DType;
 pub use error::{Error, Result};
 pub use graph::no_grad;
 pub use half::{bf16, f16};
-pub use load_report::LoadReport;
+pub(crate) use load_report::LoadReport;
 pub use tensor::Gradients;
 pub use tensor::{
     AttentionOptions, Axes, BackendScheduler, Context, Element, Int, KeepDim, OpTime, Pairing,

@@ -5,7 +5,7 @@ use std::fmt;
 /// The keys of a state dict that do not fit a module.
 ///
 /// Printing it lists them, with a guess at the key that was meant for the first missing ones.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LoadReport {
     /// Keys that the module has and the state dict lacks.
@@ -20,6 +20,13 @@ impl LoadReport {
     /// Whether everything fitted.
     pub fn is_empty(&self) -> bool {
         self.missing.is_empty() && self.unexpected.is_empty() && self.misshapen.is_empty()
+    }
+}
+
+/// The same as `Display`, since `unwrap` and an error out of `main` print this.
+impl fmt::Debug for LoadReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 

@@ -1,5 +1,6 @@
 //! [`Generation`]: tokens, one at a time.
 
+use std::fmt;
 use std::iter::FusedIterator;
 use std::time::Instant;
 
@@ -113,3 +114,9 @@ impl Iterator for Generation<'_> {
 }
 
 impl FusedIterator for Generation<'_> {}
+
+impl fmt::Debug for Generation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generation").field("tokens", &self.sequence.len()).finish_non_exhaustive()
+    }
+}

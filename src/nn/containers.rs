@@ -1,6 +1,7 @@
 //! Modules that are assembled at run time.
 
 use std::any::Any;
+use std::fmt;
 
 use indexmap::IndexMap;
 
@@ -36,6 +37,12 @@ impl Sequential {
     pub fn append(mut self, layer: impl Forward) -> Self {
         self.0.push(Box::new(layer));
         self
+    }
+}
+
+impl fmt::Debug for Sequential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.tree())
     }
 }
 
@@ -111,6 +118,12 @@ impl ModuleDict {
             Entry::Module(module) => (&**module as &dyn Any).downcast_ref(),
             Entry::Tensor { .. } => None,
         }
+    }
+}
+
+impl fmt::Debug for ModuleDict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.tree())
     }
 }
 

@@ -33,7 +33,9 @@ struct Row {
 
 /// The index tensors of the latest step. Layers share them, so that each is prepared only once.
 #[derive(Clone, Default)]
-pub(super) struct SharedInputs(Arc<Mutex<Vec<(InputsKey, [Tensor; 2])>>>);
+pub(super) struct SharedInputs(Arc<Mutex<Vec<KnownInputs>>>);
+
+type KnownInputs = (InputsKey, [Tensor; 2]);
 
 /// The context, the rows' ends, the new tokens, causality and the window.
 type InputsKey = (Context, Vec<usize>, usize, Option<bool>, Option<usize>);

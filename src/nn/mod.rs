@@ -80,3 +80,5 @@ pub use norm::{LayerNorm, RMSNorm};
 pub use pool::{AdaptiveAvgPool2d, AvgPool2d, MaxPool2d};
 pub use rotary::RotaryEmbedding;
 pub use state_dict::StateDict;
+
+pub use crate::load_report::LoadReport;

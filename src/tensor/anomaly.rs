@@ -28,7 +28,7 @@ impl Context {
             for input in &inputs {
                 match faults.get(&input.node.serial) {
                     Some(fault) if input.node.caller != node.caller => {
-                        return Err(Error::NonFinite(fault.clone()));
+                        return Err(Error::Anomaly(fault.clone()));
                     }
                     fault => inherited = inherited.or(fault.cloned()),
                 }
@@ -44,7 +44,7 @@ impl Context {
             faults.extend(fault.map(|fault| (node.serial, fault)));
         }
         let fault = roots.iter().find_map(|root| faults.remove(&root.serial));
-        fault.map_or(Ok(()), |fault| Err(Error::NonFinite(fault)))
+        fault.map_or(Ok(()), |fault| Err(Error::Anomaly(fault)))
     }
 
     /// What to say of a result that is not finite, unless that is as it should be.

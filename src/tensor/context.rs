@@ -69,7 +69,7 @@ impl Context {
     }
 
     /// Makes evaluation stop at the first op that gives NaN or infinity, with an
-    /// [`Error::NonFinite`](crate::Error) that names the op and the line that called it.
+    /// [`Error::Anomaly`](crate::Error) that names the op and the line that called it.
     ///
     /// An infinity that is only passed on, as a mask's is, does not count. Ops then run one at a
     /// time, which is slow.

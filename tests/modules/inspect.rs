@@ -54,7 +54,7 @@ fn a_pending_graph_prints_as_text_and_dot() {
 
 fn anomaly(tensor: Tensor) -> String {
     match tensor.eval() {
-        Err(Error::NonFinite(message)) => message,
+        Err(Error::Anomaly(message)) => message,
         other => panic!("{other:?}"),
     }
 }

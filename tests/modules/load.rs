@@ -38,6 +38,7 @@ fn a_strict_load_reports_everything_and_changes_nothing() {
   unexpected: \\u{1b}[2J
   misshapen: output.weight is [32, 5], not [5, 32] (is it transposed?)";
     assert_eq!(report.to_string(), expected);
+    assert_eq!(format!("{report:?}"), expected);
     assert_eq!(values(&model.embed.weight), before);
 
     assert_eq!(model.load_state_dict_lenient(&state).unwrap(), report);
