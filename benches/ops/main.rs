@@ -16,8 +16,10 @@ use ggml_torch::{Backend, BackendScheduler, Context, ConvOptions, DType, Tensor}
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// How long each op is repeated.
-const BUDGET: Duration = Duration::from_millis(40);
+/// The two take turns, so that a busy moment of the machine does not favour one.
+const ROUNDS: usize = 3;
+/// How long an op is repeated in a turn.
+const BUDGET: Duration = Duration::from_millis(25);
 
 /// The tensors that an expression can name. `timer.py` makes the same ones.
 struct Inputs {
@@ -116,8 +118,12 @@ fn main() -> Result<()> {
             continue;
         }
         let mut both = |scale| -> Result<[f64; 2]> {
-            let ours = best_seconds(&inputs(&ctx, &shapes(scale))?, *op)?;
-            Ok([ours, torch.best_seconds(expression, &shapes(scale))?].map(|time| time * 1e6))
+            let (inputs, mut best) = (inputs(&ctx, &shapes(scale))?, [f64::INFINITY; 2]);
+            for _ in 0..ROUNDS {
+                best[0] = best[0].min(best_seconds(&inputs, *op)?);
+                best[1] = best[1].min(torch.best_seconds(expression, &shapes(scale))?);
+            }
+            Ok(best.map(|seconds| seconds * 1e6))
         };
         let ([ours, theirs], [ours_large, theirs_large]) = (both(base)?, both(10 * base)?);
         println!(
@@ -145,7 +151,7 @@ fn inputs(ctx: &Context, shapes: &[Vec<usize>]) -> Result<Inputs> {
 
 fn best_seconds(inputs: &Inputs, op: fn(&Inputs) -> Tensor) -> Result<f64> {
     let (begun, mut best, mut runs) = (Instant::now(), Duration::MAX, 0);
-    while runs < 4 || begun.elapsed() < BUDGET {
+    while runs < 3 || begun.elapsed() < BUDGET {
         let start = Instant::now();
         op(inputs).eval()?;
         (best, runs) = (best.min(start.elapsed()), runs + 1);

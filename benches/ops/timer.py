@@ -3,6 +3,7 @@
 
 usage: timer.py THREADS
 """
+import functools
 import json
 import sys
 import time
@@ -10,18 +11,19 @@ import time
 import torch
 
 
-def best_seconds(expression: str, shapes: list[list[int]], budget: float) -> float:
+@functools.lru_cache(maxsize=2)
+def inputs(shapes: tuple[tuple[int, ...], ...]) -> dict[str, torch.Tensor]:
     names = dict(zip("abc", (torch.randn(shape) for shape in shapes)))
     a, b = names["a"], names.get("b", names["a"])
-    helpers = dict(
-        positive=a.abs(),
-        mask=a > 0,
-        columns=torch.randint(a.size(-1), a.shape),
-        rows=torch.randint(a.size(0), b.shape[:1]),
-    )
-    call = eval(f"lambda: {expression}", dict(torch=torch, F=torch.nn.functional, **names, **helpers))
+    columns, rows = torch.randint(a.size(-1), a.shape), torch.randint(a.size(0), b.shape[:1])
+    return dict(names, positive=a.abs(), mask=a > 0, columns=columns, rows=rows)
+
+
+def best_seconds(expression: str, shapes: list[list[int]], budget: float) -> float:
+    names = inputs(tuple(map(tuple, shapes)))
+    call = eval(f"lambda: {expression}", dict(names, torch=torch, F=torch.nn.functional))
     times: list[float] = []
-    while len(times) < 4 or sum(times) < budget:
+    while len(times) < 3 or sum(times) < budget:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

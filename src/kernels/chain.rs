@@ -44,8 +44,34 @@ pub(crate) struct Chain {
 #[derive(Default)]
 struct Scratch {
     /// The run of each view that cannot be read in place, and where it started.
-    copies: Vec<(Vec<f32>, usize)>,
-    registers: Vec<Vec<f32>>,
+    copies: Vec<(Buffer, usize)>,
+    registers: Vec<Buffer>,
+}
+
+/// Floats that start on a cache line, since a vector that straddles two costs twice.
+#[derive(Default)]
+struct Buffer {
+    memory: Vec<f32>,
+    start: usize,
+    len: usize,
+}
+
+impl Buffer {
+    /// Makes room for `len` floats, of unspecified value.
+    fn resized(&mut self, len: usize) -> &mut [f32] {
+        const LINE: usize = 16;
+        if self.memory.len() < len + LINE {
+            self.memory = vec![0.0; len + LINE];
+            self.start = self.memory.as_ptr().addr().wrapping_neg() / 4 % LINE;
+        }
+        self.len = len;
+        &mut self.memory[self.start..][..len]
+    }
+
+    #[inline]
+    fn first(&self, len: usize) -> &[f32] {
+        &self.memory[self.start..][..len]
+    }
 }
 
 impl Chain {
@@ -93,7 +119,7 @@ impl Chain {
     ) {
         let len = out.len();
         copies.resize_with(self.views.len(), Default::default);
-        registers.resize_with(self.instructions.len(), Vec::new);
+        registers.resize_with(self.instructions.len(), Buffer::default);
         let mut views = [&[][..]; Self::MOST_VIEWS];
         for (at, (copy, copied_from)) in copies.iter_mut().enumerate() {
             let (source, start, stride) = (sources[self.views[at].0], starts[at], strides[at]);
@@ -102,24 +128,21 @@ impl Chain {
                 continue;
             }
             // A scalar, or a row that repeats, is copied only once.
-            if *copied_from != start || copy.len() < len {
-                copy.resize(len, 0.0);
-                load(isa, source, start, stride, copy);
+            if *copied_from != start || copy.len < len {
+                load(isa, source, start, stride, copy.resized(len));
                 *copied_from = start;
             }
-            views[at] = &copy[..len];
+            views[at] = copy.first(len);
         }
         for (at, instruction) in self.instructions.iter().enumerate() {
             let mut register = std::mem::take(&mut registers[instruction.register]);
             let is_last = at + 1 == self.instructions.len();
-            if !is_last && register.len() < len {
-                register.resize(len, 0.0);
-            }
-            let target = if is_last { &mut *out } else { &mut register[..len] };
-            let [a, b, c] = instruction.operands.map(|place| match place {
+            let target = if is_last { &mut *out } else { register.resized(len) };
+            let operand = |at: usize| match instruction.operands[at] {
                 Place::View(view) => views[view],
-                Place::Register(register) => &registers[register][..len],
-            });
+                Place::Register(register) => registers[register].first(len),
+            };
+            let (a, b, c) = (operand(0), operand(1), operand(2));
             match instruction.operation {
                 Operation::Unary(op) => unary_run(isa, op, a, target),
                 Operation::Binary(op) => binary_run(isa, op, a, b, target),

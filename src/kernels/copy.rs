@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::elementwise::{each, map_runs};
-use super::runs::{GRAIN, Runs, gather_run};
+use super::runs::{GRAIN, Runs, gather_run, rows_per_task};
 use super::{Cpu, Isa, View, by_size};
 use crate::DType::{self, Bool, F32, I32, I64};
 use crate::backend::quant::{dequantize, quantize};
@@ -157,6 +157,9 @@ pub(crate) fn concat(cpu: Cpu<'_>, inputs: &[View<'_>], dim: usize, out: &mut [u
     let parts: Vec<(Runs<1>, usize)> = inputs.iter().map(part).collect();
     let width: usize = parts.iter().map(|(_, width)| width).sum();
     by_size!(in_units(inputs[0]).0, |T| {
+        if width <= GRAIN / 16 {
+            return concat_short_rows::<T>(cpu, inputs, dim, width, cast_slice_mut(out));
+        }
         cpu.workers.for_each_chunk(cast_slice_mut::<_, T>(out), GRAIN, |start, mut out| {
             let (mut row, mut skip) = (start / width, start % width);
             while !out.is_empty() {
@@ -173,5 +176,36 @@ pub(crate) fn concat(cpu: Cpu<'_>, inputs: &[View<'_>], dim: usize, out: &mut [u
                 row += 1;
             }
         });
+    });
+}
+
+/// Each task takes whole rows of `width`, and walks through each input just once.
+fn concat_short_rows<T: Pod + Send + Sync>(
+    cpu: Cpu<'_>,
+    inputs: &[View<'_>],
+    dim: usize,
+    width: usize,
+    out: &mut [T],
+) {
+    let layouts = Vec::from_iter(inputs.iter().map(|&x| in_units(x).1));
+    let mut sizes = layouts[0].sizes.clone();
+    sizes[dim] = layouts.iter().map(|layout| layout.sizes[dim]).sum();
+    let (whole, mut end) = (Layout::dense(&sizes), 0);
+    let part = |layout: &Layout| {
+        let place = whole.slice(dim, end, layout.sizes[dim], 1);
+        end += layout.sizes[dim];
+        (Runs::new([layout, &place]), layout.sizes[dim..].iter().product::<usize>())
+    };
+    let parts = Vec::from_iter(layouts.iter().map(part));
+    cpu.workers.for_each_chunk(out, rows_per_task(width) * width, |start, out| {
+        let (first, last) = (start / width, (start + out.len()) / width);
+        for (x, (runs, width)) in inputs.iter().zip(&parts) {
+            let (data, [stride, step]) = (x.elements::<T>(), runs.strides);
+            runs.walk(first * width..last * width, |[from, to], run| match step {
+                1 => gather_run(&data[from..], stride, &mut out[to - start..][..run.len()]),
+                _ => (0..run.len())
+                    .for_each(|i| out[to - start + i * step] = data[from + i * stride]),
+            });
+        }
     });
 }

@@ -11,7 +11,7 @@ use super::{Cpu, Isa, View, math};
 use crate::{DType, Error, Result};
 
 /// Functions of one F32 value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Unary {
     Abs,
     Neg,
@@ -35,6 +35,11 @@ pub(crate) enum Unary {
     Relu,
     Gelu,
     GeluTanh,
+    // These cost as little as a copy, so composing them would take several times as long.
+    Clamp { min: f32, max: f32 },
+    LeakyRelu { slope: f32 },
+    Hardsigmoid,
+    Hardswish,
 }
 
 /// Functions of two values of one dtype, which the result has too.
@@ -163,6 +168,12 @@ pub(super) fn unary_run(isa: Isa, op: Unary, x: &[f32], out: &mut [f32]) {
         Unary::Relu => apply!(|x| if x < 0.0 { 0.0 } else { x }),
         Unary::Gelu => apply!(|x| math::gelu(x)),
         Unary::GeluTanh => apply!(|x| math::gelu_tanh(x)),
+        Unary::Clamp { min, max } => with_settings(isa, x, out, move |x| limited(x, min, max)),
+        Unary::LeakyRelu { slope } => {
+            with_settings(isa, x, out, move |x| x * if x > 0.0 { 1.0 } else { slope })
+        }
+        Unary::Hardsigmoid => apply!(|x| limited(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)),
+        Unary::Hardswish => apply!(|x| limited(x + 3.0, 0.0, 6.0) * (1.0 / 6.0) * x),
     }
 }
 
@@ -208,6 +219,22 @@ pub(super) fn binary_run(isa: Isa, op: Binary, a: &[f32], b: &[f32], out: &mut [
         Binary::Maximum => apply!(|a, b| maximum(a, b)),
         Binary::Minimum => apply!(|a, b| minimum(a, b)),
     }
+}
+
+/// Moves the settings into the loop, which keeps them in registers.
+#[inline(always)]
+fn with_settings(isa: Isa, x: &[f32], out: &mut [f32], function: impl Fn(f32) -> f32 + Copy) {
+    isa.vectorize(
+        #[inline(always)]
+        move || out.iter_mut().zip(x).for_each(move |(out, &x)| *out = function(x)),
+    );
+}
+
+/// Keeps a NaN in `x`. The limits are not NaN, and `max` wins if they cross.
+#[inline(always)]
+fn limited(x: f32, min: f32, max: f32) -> f32 {
+    let raised = if x < min { min } else { x };
+    if raised > max { max } else { raised }
 }
 
 /// Keeps NaN, which `f32::max` drops.

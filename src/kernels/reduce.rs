@@ -56,17 +56,33 @@ fn reduce_with<T: Pod + Send + Sync>(
             },
         );
     };
-    let accumulate = |totals: &mut [T], row: &[T]| {
+    let accumulate = |totals: &mut [T], rows: &[T], step: usize, count: usize| {
         cpu.isa.vectorize(
             #[inline(always)]
-            || totals.iter_mut().zip(row).for_each(|(total, &x)| *total = combine(*total, x)),
+            || {
+                let width = totals.len();
+                let row = |number: usize| &rows[number * step..][..width];
+                // Four at a time, so that the totals are read and written less often.
+                for first in (0..count / 4).map(|group| 4 * group) {
+                    let (a, b, c, d) = (row(first), row(first + 1), row(first + 2), row(first + 3));
+                    for (i, total) in totals.iter_mut().enumerate() {
+                        *total = combine(*total, combine(combine(a[i], b[i]), combine(c[i], d[i])));
+                    }
+                }
+                for number in count / 4 * 4..count {
+                    for (total, &x) in totals.iter_mut().zip(row(number)) {
+                        *total = combine(*total, x);
+                    }
+                }
+            },
         );
     };
     share_out(cpu, x, cast_slice_mut(out), start, &rows, &accumulate);
 }
 
 type ReduceRows<'a, T> = dyn Fn(&[T], usize, &mut [T]) + Sync + 'a;
-type Accumulate<'a, T> = dyn Fn(&mut [T], &[T]) + Sync + 'a;
+/// Takes the totals, the rows, the distance between them and their number.
+type Accumulate<'a, T> = dyn Fn(&mut [T], &[T], usize, usize) + Sync + 'a;
 
 fn share_out<T: Pod + Send + Sync>(
     cpu: Cpu<'_>,
@@ -100,9 +116,13 @@ fn share_out<T: Pod + Send + Sync>(
                 for block in (0..len).step_by(BLOCK) {
                     partial.clear();
                     partial.resize(totals.len(), start);
-                    (block..len.min(block + BLOCK))
-                        .for_each(|row| accumulate(&mut partial, &data[first + row * inner..]));
-                    accumulate(totals, &partial);
+                    accumulate(
+                        &mut partial,
+                        &data[first + block * inner..],
+                        inner,
+                        BLOCK.min(len - block),
+                    );
+                    accumulate(totals, &partial, 0, 1);
                 }
                 at += totals.len();
             }

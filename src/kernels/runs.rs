@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, bytes_of};
 
 use super::Cpu;
 use crate::layout::{Dims, Layout, coalesce};
@@ -106,6 +106,10 @@ pub(super) fn run<'a, T: Pod>(
 ) -> &'a [T] {
     if stride == 1 || len == 1 {
         return &data[..len];
+    }
+    // A spare serves one operand, so a value that repeats need not be written again.
+    if stride == 0 && spare.len() >= len && bytes_of(&spare[0]) == bytes_of(&data[0]) {
+        return &spare[..len];
     }
     spare.resize(len, T::zeroed());
     gather_run(data, stride, spare);

@@ -1,13 +1,14 @@
-//! Activation functions that are composed from others.
+//! Activation functions beyond the basic ones in `pointwise`.
 
 use super::{Int, Scalar, Tensor};
+use crate::graph::Unary;
 
 impl Tensor {
     /// `x` where it is positive, and `negative_slope * x` elsewhere. PyTorch's default is 0.01.
     #[track_caller]
     pub fn leaky_relu(&self, negative_slope: impl Scalar) -> Self {
-        let x = self.floats_only("leaky_relu");
-        x.gt(0).if_else(&x, &x * negative_slope)
+        let slope = negative_slope.number().to_f64() as f32;
+        self.floats_only("leaky_relu").unary(Unary::LeakyRelu { slope })
     }
 
     /// `x` where it is positive, and `alpha * (e^x - 1)` elsewhere. PyTorch's default is 1.
@@ -44,15 +45,13 @@ impl Tensor {
     /// `x / 6 + 1 / 2`, limited to `[0, 1]`.
     #[track_caller]
     pub fn hardsigmoid(&self) -> Self {
-        let x = self.floats_only("hardsigmoid");
-        ((&x + 3).clamp(0, 6) / 6).derived_as_hardsigmoid(&x)
+        self.floats_only("hardsigmoid").unary(Unary::Hardsigmoid)
     }
 
     /// `x * hardsigmoid(x)`.
     #[track_caller]
     pub fn hardswish(&self) -> Self {
-        let x = self.floats_only("hardswish");
-        (x.hardsigmoid() * &x).derived_as_hardswish(&x)
+        self.floats_only("hardswish").unary(Unary::Hardswish)
     }
 
     /// The first half of `dim` times the sigmoid of the second half.

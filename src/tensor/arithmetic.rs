@@ -4,7 +4,7 @@ use super::args::Value;
 use super::promote::{common_sizes, working_dtype};
 use super::{Scalar, Tensor, TensorOrScalar};
 use crate::DType;
-use crate::graph::{Binary, Op};
+use crate::graph::{Binary, Op, Unary};
 
 impl Tensor {
     /// `self + other`.
@@ -102,6 +102,13 @@ impl Tensor {
     #[track_caller]
     pub fn clamp(&self, min: impl TensorOrScalar, max: impl TensorOrScalar) -> Self {
         let (min, max) = (min.value(), max.value());
+        if let (Value::Scalar(min), Value::Scalar(max)) = (&min, &max)
+            && let [min, max] = [min, max].map(|limit| limit.to_f64() as f32)
+            && self.dtype().is_floating_point()
+            && !(min.is_nan() || max.is_nan())
+        {
+            return self.unary(Unary::Clamp { min, max });
+        }
         let raised = self.binary("clamp", Binary::Maximum, min.clone());
         raised.binary("clamp", Binary::Minimum, max.clone()).derived_as_clamp(self, [&min, &max])
     }

@@ -174,6 +174,9 @@ impl Tensor {
         let windows = x.with_layout(windows);
         let is_depthwise = weight.sizes()[..2] == [groups, 1] && x.dtype().is_floating_point();
         let result = match is_depthwise && kernel.iter().product::<usize>() <= MOST_TAPS {
+            true if N == 2 && stride == [1; N] && x.layout().is_contiguous() => {
+                windows.sum_of_taps_by_planes(weight, x.size(-1))
+            }
             true => windows.sum_of_taps(weight),
             false => windows.filtered_in_pieces(op, weight, groups),
         };
@@ -195,6 +198,19 @@ impl Tensor {
             sum = Some(if let Some(sum) = sum { sum + term } else { term });
         }
         sum.expect("a kernel is not empty")
+    }
+
+    /// Takes each plane as one long row, which vectorizes better, and then skips the results that
+    /// wrapped around the input's `width`.
+    #[track_caller]
+    fn sum_of_taps_by_planes(&self, weight: &Self, width: usize) -> Self {
+        let [.., rows, columns] = self.dims::<6>();
+        let mut planes = self.layout().select(4, 0);
+        (planes.sizes[4], planes.strides[4]) = ((rows - 1) * width + columns, 1);
+        let sums = self.with_layout(planes).sum_of_taps(weight).contiguous();
+        let mut wanted = sums.layout().insert(2, rows);
+        (wanted.strides[2], wanted.strides[3], wanted.sizes[3]) = (width, 1, columns);
+        sums.with_layout(wanted)
     }
 
     /// Cuts many windows up by the batch, and then by the output's rows, so that their copy stays

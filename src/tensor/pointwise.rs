@@ -112,7 +112,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn unary(&self, op: Unary) -> Self {
+    pub(super) fn unary(&self, op: Unary) -> Self {
         Self::apply_elementwise(Op::Unary(op), DType::F32, [&self.float()])
     }
 

@@ -27,9 +27,12 @@ impl Tensor {
     /// The square root of [`var_with`](Self::var_with).
     #[track_caller]
     pub fn std_with(&self, dims: impl Axes, correction: impl Scalar) -> Self {
-        let grouped = self.floats_only("std").group("std", dims.axes());
-        let variance = grouped.variance(correction.number().to_f64());
-        variance.sqrt().derived_as_std(&variance)
+        let Grouped { tensor: x, sizes } = self.floats_only("std").group("std", dims.axes());
+        // PyTorch squares in f64. Here huge values shrink first, by a power of two.
+        let shrink = x.abs().gt(1e15).any(keepdim(1)).if_else(2f64.powi(-80), 1.0);
+        let shrunk = Grouped { tensor: x * &shrink, sizes: sizes.clone() };
+        let variance = shrunk.variance(correction.number().to_f64());
+        variance.sqrt().derived_as_std(&variance) / shrink.reshaped(&sizes)
     }
 
     /// `log(sum(exp(x)))` over `dims`, computed without overflow.

@@ -43,6 +43,17 @@ fn transposing_copies_put_every_element_in_its_place() {
 }
 
 #[test]
+fn joining_puts_every_element_in_its_place_for_short_and_long_rows() {
+    let ctx = context();
+    for [rows, width] in [[5000, 9], [300, 130], [7, 5000]] {
+        let x = ctx.arange(rows * width).reshape((rows, width));
+        let parts = x.split_with_sizes([1, width - 4, 3], 1);
+        let transposed = parts[1].t().contiguous().t();
+        assert_eq!(Tensor::cat(&[&parts[0], &transposed, &parts[2]], 1), x);
+    }
+}
+
+#[test]
 fn reductions_agree_over_every_dimension_of_every_permutation() {
     let x = context().randn((37, 45, 70));
     for order in [[0, 1, 2], [2, 0, 1], [1, 2, 0], [0, 2, 1]] {

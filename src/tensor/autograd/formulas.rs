@@ -70,18 +70,6 @@ impl Tensor {
     }
 
     #[track_caller]
-    pub(in crate::tensor) fn derived_as_hardsigmoid(self, x: &Self) -> Self {
-        self.derived_by([x], |g, _, [x]| [x.abs().lt(3.0).if_else(g / 6.0, 0.0)])
-    }
-
-    #[track_caller]
-    pub(in crate::tensor) fn derived_as_hardswish(self, x: &Self) -> Self {
-        self.derived_by([x], |g, _, [x]| {
-            [x.le(-3.0).if_else(0.0, x.ge(3.0).if_else(g, g * (x / 3.0 + 0.5)))]
-        })
-    }
-
-    #[track_caller]
     pub(in crate::tensor) fn derived_as_std(self, variance: &Self) -> Self {
         self.derived_by([variance], |g, y, _| [y.eq(0.0).if_else(0.0, g / (y * 2.0))])
     }

@@ -30,6 +30,10 @@ pub(super) fn unary(op: Unary, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
             g * &gate * (x * (1.0 - &gate) + 1.0)
         }
         Unary::Relu => y.le(0.0).if_else(0.0, g),
+        Unary::Clamp { min, max } => (x.ge(min) & x.le(max)).if_else(g, 0.0),
+        Unary::LeakyRelu { slope } => x.gt(0.0).if_else(g, g * slope),
+        Unary::Hardsigmoid => x.abs().lt(3.0).if_else(g / 6.0, 0.0),
+        Unary::Hardswish => x.le(-3.0).if_else(0.0, x.ge(3.0).if_else(g, g * (x / 3.0 + 0.5))),
         Unary::Gelu => {
             let below = ((x * FRAC_1_SQRT_2).erf() + 1.0) * 0.5;
             g * (below + x * ((x * x * -0.5).exp() * (0.5 * ROOT)))
