@@ -45,3 +45,7 @@ pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("GGML_TO
 #[cfg(doctest)]
 #[doc = include_str!("../docs/porting.md")]
 struct PortingGuide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/training.md")]
+struct TrainingGuide;

@@ -16,7 +16,7 @@ use ggml_torch::text::{Chat, Tokenizer};
 use ggml_torch::{Context, Gradients, Tensor};
 use indicatif::{ProgressBar, ProgressStyle};
 
-const STEPS: usize = 40;
+const STEPS: usize = 30;
 /// The pairs that pass through the model together. More take more memory.
 const BATCH: usize = 4;
 

@@ -9,6 +9,7 @@ use crate::compare::Values;
 use crate::{exact_norms, ops};
 
 const INEXACT: &str = "PyTorch's gradient misses the one computed in f64, which ours matches";
+const UNSETTLED: &str = "PyTorch's gradient of hardswish at NaN depends on the element's position";
 
 impl Case {
     pub fn has_grads(&self) -> bool {
@@ -23,6 +24,10 @@ impl Case {
                     Ok(()) => continue,
                     Err(_) if self.is_nearer_than_pytorch(&gradients) => {
                         verdict = Verdict::Skipped(INEXACT);
+                        continue;
+                    }
+                    Err(_) if self.differs_only_at_hardswish_of_nan(&gradients) => {
+                        verdict = Verdict::Skipped(UNSETTLED);
                         continue;
                     }
                     Err(difference) => difference,
@@ -44,6 +49,19 @@ impl Case {
             tensor(&self.json["cotangent"]).and_then(|g| exact_norms::gradients(&self.call, &g));
         exact
             .is_some_and(|exact| compare(ours, &exact).is_ok() && compare(&theirs, &exact).is_err())
+    }
+
+    /// PyTorch's vector code gives NaN there, and its code for the last few elements does not.
+    fn differs_only_at_hardswish_of_nan(&self, ours: &[Option<Tensor>]) -> bool {
+        let ("nn.functional.hardswish", [Some(ours)]) = (self.call.op.as_str(), ours) else {
+            return false;
+        };
+        let agrees = || {
+            let (x, theirs) =
+                (self.call.tensor(0, "input").ok()?, Values::parse(&self.json["grads"][0]).ok()?);
+            theirs.compare(&x.isnan().if_else(theirs.tensor(x.context()).ok()?, ours)).ok()
+        };
+        agrees().is_some()
     }
 
     /// One for each float tensor among the arguments.

@@ -7,7 +7,7 @@ mod network;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use ggml_torch::checkpoint::save_gguf;
-use ggml_torch::model::Model;
+use ggml_torch::model::{GenerateOptions, Model, Sampling, Session};
 use ggml_torch::nn::Module;
 use ggml_torch::optim::{AdamW, Optimizer, Schedule};
 use ggml_torch::text::Tokenizer;
@@ -29,7 +29,7 @@ fn main() -> Result<()> {
     };
     let text = std::fs::read_to_string(source).with_context(|| format!("cannot read {source}"))?;
     let tokenizer = Tokenizer::from_metadata(&metadata())?;
-    let tokens = tokenizer.encode(text.trim_start_matches('\u{feff}'), false)?;
+    let tokens = tokenizer.encode(text.trim_start_matches('\u{feff}').trim_start(), false)?;
     ensure!(tokens.len() > CONTEXT, "{source} must hold more than {CONTEXT} bytes");
     // A path that cannot be written should fail now, and not after the training.
     let folder = std::path::absolute(target)?.with_file_name("");
@@ -42,7 +42,8 @@ fn main() -> Result<()> {
     save_gguf(target, &metadata(), &network.state_dict())?;
 
     let (model, prompt) = (Model::open(&ctx, target)?, &tokens[..PROMPT]);
-    let generated = model.generate(prompt, CONTEXT - PROMPT)?;
+    let options = GenerateOptions::new().sampling(Sampling::random()).max_tokens(CONTEXT - PROMPT);
+    let generated = Session::new(&model).generate(prompt, &options)?.finish()?.tokens;
     let sample = Tokenizer::open(target)?.decode(&[prompt, &generated].concat())?;
     println!("{target} writes: {sample:?}");
     Ok(())

@@ -136,7 +136,8 @@ impl LayerCache {
         let [keys, values] =
             written.each_ref().map(|all| all.narrow(2, 0, attended.min(all.size(2))));
         // Training reads the new keys as they are, so the cache costs it no rounding and no copy.
-        let is_training = self.len() == 0 && written.iter().any(Tensor::requires_grad);
+        let is_training =
+            self.len() == 0 && written.iter().chain([query]).any(Tensor::requires_grad);
         let (keys, values) = if is_training { (key, value) } else { (&keys, &values) };
         let mixed = query.attend(keys, values, &options, &ends, Some(&ranges));
         self.tensors = Some(written);

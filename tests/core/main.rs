@@ -9,4 +9,5 @@ mod naive;
 mod scheduler;
 mod support;
 mod threads;
+mod training;
 mod workers;
