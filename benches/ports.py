@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from transformers import BertModel, ViTForImageClassification
 
-ROUNDS, RUNS = 3, 6
+ROUNDS, RUNS = 3, 4
 
 threads = int(sys.argv[1]) if len(sys.argv) > 1 else torch.get_num_threads()
 torch.set_num_threads(threads)

@@ -17,7 +17,7 @@ use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::nn::Forward;
 use ggml_torch::{Backend, BackendScheduler, Context, Tensor};
 
-const RUNS: usize = 6;
+const RUNS: usize = 4;
 
 fn best_time(ctx: &Context, forward: impl Fn() -> Tensor) -> Result<f64> {
     let mut best = f64::INFINITY;

@@ -8,16 +8,17 @@ mod support;
 
 use std::io::{Write, stdout};
 
-use anyhow::{Result, bail};
+use anyhow::{Context as _, Result, bail};
 use ggml_torch::Context;
 use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::text::Tokenizer;
 use model::{Bert, Config};
 
 fn main() -> Result<()> {
-    let [_, model, text] = &Vec::from_iter(std::env::args())[..] else {
+    let [_, model, text] = &Vec::from_iter(std::env::args_os())[..] else {
         bail!("usage: bert MODEL TEXT");
     };
+    let text = text.to_str().context("the text is not UTF-8")?;
     let (ctx, folder) = (Context::cpu()?, support::folder(model)?);
     let checkpoint = Checkpoint::open(&folder)?;
     let bert = Bert::from_pretrained(&ctx, &checkpoint)?;

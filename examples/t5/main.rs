@@ -1,6 +1,6 @@
 //! Prints the greedy answer to a text.
 //!
-//! `cargo run --release --example t5 -- google/flan-t5-small "Translate to German: Good morning."`
+//! `cargo run --release --example t5 -- google/flan-t5-small "Translate to German: A small house."`
 
 mod model;
 #[path = "../support/mod.rs"]
@@ -8,7 +8,7 @@ mod support;
 
 use std::io::{Write, stdout};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use ggml_torch::Context;
 use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::text::Tokenizer;
@@ -19,9 +19,10 @@ const LONGEST_PROMPT: usize = 4096;
 const LONGEST_ANSWER: usize = 256;
 
 fn main() -> Result<()> {
-    let [_, model, text] = &Vec::from_iter(std::env::args())[..] else {
+    let [_, model, text] = &Vec::from_iter(std::env::args_os())[..] else {
         bail!("usage: t5 MODEL TEXT");
     };
+    let text = text.to_str().context("the text is not UTF-8")?;
     let folder = support::folder(model)?;
     let t5 = T5::from_pretrained(&Context::cpu()?, &Checkpoint::open(&folder)?)?;
     let tokenizer = Tokenizer::open(&folder)?;
