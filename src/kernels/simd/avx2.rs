@@ -16,6 +16,46 @@ impl Avx2 {
     }
 }
 
+/// Defines functions that add the products of `a` and `b` to `sums`. LLVM may not reorder these,
+/// as it does intrinsics until a tile no longer fits the 16 registers.
+macro_rules! in_order {
+    ($($name:ident($vector:ty) = $($line:literal),+;)*) => {$(
+        #[inline]
+        #[target_feature(enable = "avx2,fma")]
+        fn $name(mut sums: $vector, a: $vector, b: $vector) -> $vector {
+            // SAFETY: the instructions are enabled, and touch only these registers.
+            unsafe {
+                std::arch::asm!(
+                    $($line,)+
+                    sums = inout(ymm_reg) sums, a = in(ymm_reg) a, b = in(ymm_reg) b,
+                    spare = out(ymm_reg) _,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+    )*};
+}
+
+in_order! {
+    add_bytes(__m256i) = "vpmaddubsw {spare}, {a}, {b}", "vpaddw {sums}, {sums}, {spare}";
+    add_words(__m256i) = "vpmaddwd {spare}, {a}, {b}", "vpaddd {sums}, {sums}, {spare}";
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+fn add_floats(mut sums: __m256, a: __m256, b: __m256) -> __m256 {
+    // SAFETY: the instruction is enabled, and touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vfmadd231ps {}, {}, {}",
+            inout(ymm_reg) sums, in(ymm_reg) a, in(ymm_reg) b,
+            options(nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl Simd for Avx2 {
     const LANES: usize = 8;
     type F = __m256;
@@ -47,6 +87,7 @@ impl Simd for Avx2 {
         fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
         fn div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
         fn fma(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn fma_in_order(a: __m256, b: __m256, c: __m256) -> __m256 = add_floats(c, a, b);
         fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
         fn min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
         fn if_less(a: __m256, b: __m256, yes: __m256, no: __m256) -> __m256 =
@@ -139,9 +180,8 @@ impl IntSimd for Avx2 {
             _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(top, _mm_shuffle_epi32::<0xb1>(top))))
         };
         fn dot_add(sums: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i =
-            _mm256_add_epi16(sums, _mm256_maddubs_epi16(unsigned, signed));
-        fn dot_add_words(sums: __m256i, a: __m256i, b: __m256i) -> __m256i =
-            _mm256_add_epi32(sums, _mm256_madd_epi16(a, b));
+            add_bytes(sums, unsigned, signed);
+        fn dot_add_words(sums: __m256i, a: __m256i, b: __m256i) -> __m256i = add_words(sums, a, b);
         fn dot_total(sums: __m256i, factor: i16) -> __m256i =
             _mm256_madd_epi16(sums, _mm256_set1_epi16(factor));
     }

@@ -79,6 +79,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Transposes the first `LANES` vectors.
     fn transpose(self, rows: &mut [Self::F; MAX_LANES]);
 
+    /// [`fma`](Self::fma) for a tile that needs every register, and so its steps in their order.
+    #[inline(always)]
+    fn fma_in_order(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {
+        self.fma(a, b, c)
+    }
+
     #[inline(always)]
     fn zero(self) -> Self::F {
         self.splat(0.0)

@@ -132,7 +132,7 @@ impl<E: Element> Product<'_, E> {
                     for i in 0..H {
                         let factor = simd.splat(*left.add(i * a.row_step));
                         for j in 0..W {
-                            sums[i][j] = simd.fma(factor, vectors[j], sums[i][j]);
+                            sums[i][j] = simd.fma_in_order(factor, vectors[j], sums[i][j]);
                         }
                     }
                     (left, right) = (left.wrapping_add(a.column_step), right.wrapping_add(b.step));
