@@ -66,3 +66,9 @@ pub type RpcStartServer = unsafe extern "C" fn(
 
 /// The major version of the RPC protocol, from ggml-rpc.h.
 pub const RPC_PROTOCOL: u8 = 7;
+
+/// For repacked weights.
+pub use llama_cpp_sys_2::{
+    GGML_OP_MUL_MAT, ggml_backend_buffer_type_t, ggml_backend_buft_alloc_buffer,
+    ggml_backend_buft_name,
+};

@@ -23,6 +23,8 @@ pub(super) enum Memory {
     Heap(*mut u8, Layout),
     /// Never written.
     Shared(Bytes),
+    /// Host memory that ggml owns and has rearranged.
+    Repacked,
     Device(Backend),
 }
 

@@ -1,13 +1,13 @@
 //! The bytes of one dense value.
 
 use std::ops::{Deref, Range};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ggml_torch_sys as sys;
 
 use super::buffer::{Buffer, Memory};
 use super::graph::{dense_strides, extents};
-use super::{Backend, Bytes};
+use super::{Backend, Bytes, Repacking};
 use crate::{DType, Result};
 
 /// A dense value in a buffer. Clones share it.
@@ -23,6 +23,7 @@ struct Placed {
     len: usize,
     /// Device memory is reached through a header that the device has initialised.
     header: Option<Box<sys::ggml_tensor>>,
+    repacked: OnceLock<(Repacking, Storage)>,
 }
 
 // SAFETY: the fields never change, and the rule above keeps writers apart from readers.
@@ -63,7 +64,27 @@ impl Storage {
     }
 
     fn on_host(buffer: Buffer, len: usize) -> Self {
-        Self(Arc::new(Placed { data: buffer.base, len, buffer: Arc::new(buffer), header: None }))
+        Self::at_start_of(Arc::new(buffer), len, None)
+    }
+
+    pub(super) fn at_start_of(
+        buffer: Arc<Buffer>,
+        len: usize,
+        header: Option<Box<sys::ggml_tensor>>,
+    ) -> Self {
+        Self(Arc::new(Placed { data: buffer.base, len, buffer, header, repacked: OnceLock::new() }))
+    }
+
+    /// The copy of this matrix for ggml's products, which is made once.
+    pub fn repacked(&self, repacking: Repacking) -> Result<Self> {
+        if let Some((_, copy)) = self.0.repacked.get().filter(|(made, _)| *made == repacking) {
+            return Ok(copy.clone());
+        }
+        let original = self.read(0..self.len())?;
+        let copy = repacking.apply(&original)?;
+        original.release();
+        let _ = self.0.repacked.set((repacking, copy.clone()));
+        Ok(copy)
     }
 
     /// Memory of `backend` with unspecified contents.
@@ -131,7 +152,7 @@ impl Storage {
             }
         };
         let header = buffer.backend().map(initialize).transpose()?;
-        Ok(Self(Arc::new(Placed { buffer, data, len, header })))
+        Ok(Self(Arc::new(Placed { buffer, data, len, header, repacked: OnceLock::new() })))
     }
 
     /// Fills a storage that was just made.
@@ -172,7 +193,9 @@ impl Storage {
 
     /// Whether it may be overwritten: it is writable, and this is the only handle.
     pub fn is_exclusive(&self) -> bool {
-        Arc::strong_count(&self.0) == 1 && !matches!(self.0.buffer.memory, Memory::Shared(_))
+        Arc::strong_count(&self.0) == 1
+            && self.0.repacked.get().is_none()
+            && !matches!(self.0.buffer.memory, Memory::Shared(_))
     }
 
     /// Equal for two live storages only if they are the same memory.

@@ -158,6 +158,9 @@ impl Executor {
 fn storages(slots: &[Slot], nodes: &[Arc<Node>]) -> Result<Vec<Storage>> {
     let storage = |slot: &Slot| match *slot {
         Slot::Stored { step } => Ok(nodes[step].value().expect("a stored step has a value")),
+        Slot::Repacked { step, repacking } => {
+            nodes[step].value().expect("a stored step has a value").repacked(repacking)
+        }
         Slot::Fresh { bytes } => Storage::uninitialized(bytes),
     };
     slots.iter().map(storage).collect()

@@ -1,6 +1,7 @@
 //! Our kernels and fusions through the public API, the profile, and the threads' manners.
 
 mod fusion;
+mod products;
 mod profile;
 
 use ggml_torch::{Backend, BackendScheduler, Context, CpuOptions, Kernels};

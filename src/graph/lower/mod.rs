@@ -15,12 +15,11 @@ mod operands;
 use self::fusion::Role;
 use super::program::{Edge, Step};
 use super::{Op, Rotation};
-use crate::backend::{Graph, Handle, Kernels, Scheduler};
+use crate::backend::{Graph, Handle, Kernels, Repacking, Scheduler};
 use crate::kernels::{Isa, Level};
 use crate::{DType, Result};
 
 /// How a graph connects to the nodes of a program with the same steps.
-#[derive(Default)]
 pub(super) struct Wiring {
     /// What to bind to each slot of the graph.
     pub slots: Vec<Slot>,
@@ -30,6 +29,7 @@ pub(super) struct Wiring {
 
 pub(super) enum Slot {
     Stored { step: usize },
+    Repacked { step: usize, repacking: Repacking },
     Fresh { bytes: usize },
 }
 
@@ -55,6 +55,7 @@ struct Lowering<'a> {
     /// The dense tensor of each step so far.
     values: Vec<Option<Handle>>,
     shared: Vec<(Shared, Handle)>,
+    slots: Vec<Slot>,
     isa: Isa,
     /// Whether the CPU prefers ggml's kernels to ours.
     plain_ggml: bool,
@@ -66,10 +67,11 @@ pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wir
     let isa = Isa::new(Level::Avx2).filter(|_| kernels == Kernels::Avx2).unwrap_or_else(Isa::best);
     let plain_ggml = kernels == Kernels::Ggml || isa == Isa::PORTABLE;
     let values = vec![None; steps.len()];
-    let mut lowering = Lowering { steps, graph, values, shared: Vec::new(), isa, plain_ggml };
-    let mut wiring = Wiring::default();
+    let mut lowering =
+        Lowering { steps, graph, values, shared: Vec::new(), slots: Vec::new(), isa, plain_ggml };
+    let mut outputs = Vec::new();
     for (at, step) in steps.iter().enumerate().filter(|(_, step)| step.op == Op::Stored) {
-        wiring.slots.push(Slot::Stored { step: at });
+        lowering.slots.push(Slot::Stored { step: at });
         lowering.values[at] = Some(lowering.graph.input(step.dtype, &step.sizes, step.device));
     }
     let roles =
@@ -88,11 +90,10 @@ pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wir
             lowering.graph.label(&label::label(steps, step, role));
         }
         if let Some(device) = step.kept_on {
-            let output = lowering.keep(at, device, &mut wiring.slots);
-            wiring.outputs.push((at, output));
+            outputs.push((at, lowering.keep(at, device)));
         }
     }
-    Ok((lowering.graph, wiring))
+    Ok((lowering.graph, Wiring { slots: lowering.slots, outputs }))
 }
 
 impl Lowering<'_> {
@@ -109,12 +110,12 @@ impl Lowering<'_> {
     }
 
     /// Results on the CPU are computed straight into their own storage. Others are copied out.
-    fn keep(&mut self, step: usize, device: usize, slots: &mut Vec<Slot>) -> Output {
+    fn keep(&mut self, step: usize, device: usize) -> Output {
         let tensor = self.value(step);
         if let Some(slot) = self.graph.slot_of(tensor) {
             Output::Slot(slot)
         } else if self.graph.device_of(tensor) == self.graph.cpu() && device == self.graph.cpu() {
-            slots.push(Slot::Fresh {
+            self.slots.push(Slot::Fresh {
                 bytes: self.steps[step].dtype.bytes(self.steps[step].numel()),
             });
             Output::Slot(self.graph.bind_to_slot(tensor))

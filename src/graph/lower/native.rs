@@ -3,7 +3,7 @@
 //! On the CPU an op is used only where it gives PyTorch's answers. Other devices take every op
 //! that ggml has, since a trip to the CPU costs more than the differences in NaN and in ties.
 
-use super::{Lowering, Shared};
+use super::{Lowering, Shared, Slot};
 use crate::DType::{BF16, F16, F32};
 use crate::Result;
 use crate::backend::{Arithmetic, Function, Graph, Handle};
@@ -129,9 +129,26 @@ impl Lowering<'_> {
     }
 
     fn matmul(&mut self, x: &Edge, weight: &Edge) -> Handle {
-        let weight = self.rows(&weight.unrepeated(0..weight.layout.rank() - 2));
+        let weight = self
+            .repacked(weight)
+            .unwrap_or_else(|| self.rows(&weight.unrepeated(0..weight.layout.rank() - 2)));
         let x = self.dense(x);
         self.graph.matmul(weight, x)
+    }
+
+    /// A whole stored matrix in the form that ggml's CPU kernels prefer, if they have one.
+    ///
+    /// Experts stay as they are: the repacked kernel overruns its table if a token repeats an id.
+    fn repacked(&mut self, weight: &Edge) -> Option<Handle> {
+        let (source, sizes) = (&self.steps[weight.step], &weight.layout.sizes[..]);
+        let is_whole = weight.layout.is_contiguous() && weight.layout.numel() == source.numel();
+        let is_here = source.op == Op::Stored && source.device == self.graph.cpu() && self.on_cpu();
+        if !(is_whole && is_here && source.dtype.is_quantized()) {
+            return None;
+        }
+        let repacking = self.graph.repacking(source.dtype, sizes.try_into().ok()?)?;
+        self.slots.push(Slot::Repacked { step: weight.step, repacking });
+        Some(self.graph.input(source.dtype, sizes, source.device))
     }
 
     fn rope(&mut self, x: &Edge, positions: &Edge, rotation: &Rotation) -> Result<Handle> {
