@@ -53,6 +53,10 @@ pub fn run(args: Args) -> Result<()> {
     let model = args.runtime.load(&checkpoint)?;
     let (prompt, tokenizer) = match (&args.tokens, args.tokenizer.of(&checkpoint)) {
         (Some(ids), Err(Error::NoTokenizer)) => (ids.0.clone(), None),
+        (Some(ids), Err(Error::Unsupported(why))) => {
+            output::note(format_args!("warning: there will be ids and no text, because {why}"));
+            (ids.0.clone(), None)
+        }
         (Some(ids), tokenizer) => (ids.0.clone(), Some(tokenizer?)),
         (None, tokenizer) => {
             let tokenizer = tokenizer?;

@@ -1,5 +1,6 @@
 //! One type for a checkpoint of either format.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
@@ -86,6 +87,17 @@ impl Checkpoint {
             &mut self.0;
         tensors.values_mut().for_each(|tensor| tensor.mmap = mmap);
         self
+    }
+
+    /// Whether `path` is one of its files, by whatever name. A folder's JSON and templates count.
+    pub(crate) fn includes(&self, path: &Path) -> bool {
+        let Ok(path) = path.canonicalize() else { return false };
+        let listed = self.folder().and_then(|folder| folder.read_dir().ok());
+        let listed = listed.into_iter().flatten().flatten().map(|entry| entry.path());
+        let settings = listed
+            .filter(|file| file.extension().is_some_and(|end| end == "json" || end == "jinja"));
+        let weights = BTreeSet::from_iter(self.tensors().map(|tensor| tensor.path().to_owned()));
+        settings.chain(weights).any(|file| file.canonicalize().is_ok_and(|file| file == path))
     }
 
     /// Says why a folder that was opened for its tokenizer has no weights.

@@ -198,6 +198,10 @@ impl StoredTensor {
         self.len
     }
 
+    pub(super) fn path(&self) -> &Path {
+        &self.source.path
+    }
+
     pub(super) fn offset(&self) -> u64 {
         self.offset
     }

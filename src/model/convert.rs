@@ -63,8 +63,9 @@ impl fmt::Debug for ConvertOptions {
 /// Writes a checkpoint of a built-in architecture to `path` as one GGUF file, with its tokenizer
 /// and chat template.
 ///
-/// One tensor is in memory at a time, and the file appears whole or not at all. A setting that
-/// llama.cpp would not follow is kept, with a warning in the `log`.
+/// One tensor is in memory at a time, and the file appears whole or not at all. It cannot replace
+/// a file of the checkpoint. A setting that llama.cpp would not follow is kept, with a warning in
+/// the `log`.
 ///
 /// ```
 /// use ggml_torch::checkpoint::Checkpoint;
@@ -83,6 +84,12 @@ pub fn convert(
     path: impl AsRef<Path>,
     options: &ConvertOptions,
 ) -> Result<()> {
+    let path = path.as_ref();
+    if checkpoint.includes(path) {
+        let why =
+            format!("{} is part of the model being converted: write another file", path.display());
+        return Err(Error::InvalidArgument(why));
+    }
     let mut blueprint = Blueprint::new(ctx, checkpoint)?;
     if let Some(state) = &options.weights {
         blueprint.replace_weights(state)?;
@@ -92,7 +99,7 @@ pub fn convert(
     warn(&blueprint, &entries);
 
     let total = entries.iter().map(|entry| entry.nbytes() as u64).sum();
-    let (mut writer, mut written) = (Writer::gguf(path.as_ref(), &metadata, &entries)?, 0);
+    let (mut writer, mut written) = (Writer::gguf(path, &metadata, &entries)?, 0);
     for (entry, (_, weight)) in entries.iter().zip(blueprint.weights.iter()) {
         let rows = weight.load(ctx)?.unsqueeze(0).flatten(0, -2);
         for piece in rows.split(PIECE.div_ceil(rows.size(1)), 0) {

@@ -107,7 +107,9 @@ impl FromStr for FileType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let found = FILE_TYPES.iter().find(|row| row.1.eq_ignore_ascii_case(name));
+        // As in `llama-quantize`, `q4_k` is short for `q4_k_m`.
+        let spellings = [name.to_lowercase(), name.to_lowercase() + "_m"];
+        let found = FILE_TYPES.iter().find(|row| spellings.iter().any(|name| name == row.1));
         found.map(|row| row.0).ok_or_else(|| {
             let known = FILE_TYPES.map(|row| row.1).join(", ");
             Error::InvalidArgument(format!("the type {name:?} is not one of {known}"))

@@ -74,10 +74,25 @@ fn values_that_a_type_cannot_hold_are_refused_and_the_old_file_stays() {
         let source = edited_gguf("qwen2", |_, state| {
             state.insert("blk.1.ffn_up.weight", &state["blk.1.ffn_up.weight"] * factor);
         });
-        let (path, options) = (source.path().join("model.gguf"), ConvertOptions::new(file_type));
-        let before = fs::read(&path).unwrap();
-        let result = convert(&CTX, &Checkpoint::open(&path).unwrap(), &path, &options);
+        let (checkpoint, path) = (Checkpoint::open(&source).unwrap(), source.path().join("old"));
+        fs::write(&path, "old").unwrap();
+        let result = convert(&CTX, &checkpoint, &path, &ConvertOptions::new(file_type));
         assert_refused(result, "blk.1.ffn_up.weight cannot be stored");
-        assert!(fs::read(&path).unwrap() == before && fs::read_dir(&source).unwrap().count() == 1);
+        assert!(fs::read(&path).unwrap() == b"old" && fs::read_dir(&source).unwrap().count() == 2);
+    }
+}
+
+#[test]
+fn the_original_is_never_replaced() {
+    let (folder, file) = (copy_of("qwen2"), edited_gguf("qwen2", |_, _| ()));
+    let onto = |source: &tempfile::TempDir, name| {
+        let (checkpoint, options) = (Checkpoint::open(source).unwrap(), FileType::Q4_0);
+        convert(&CTX, &checkpoint, source.path().join(name), &ConvertOptions::new(options))
+    };
+    assert_refused(onto(&file, "./model.gguf"), "being converted");
+    assert_refused(onto(&folder, "model.safetensors"), "being converted");
+    assert_refused(onto(&folder, "config.json"), "being converted");
+    for _ in 0..2 {
+        onto(&folder, "model.gguf").unwrap();
     }
 }

@@ -55,3 +55,19 @@ fn a_full_disk_or_a_killed_process_leaves_the_old_file_and_no_other() {
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
     }
 }
+
+#[test]
+fn ids_need_no_tokenizer_that_can_be_read() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["config.json", "model.safetensors"] {
+        fs::copy(format!("{}/checkpoints/qwen2/{name}", crate::DATA), folder.path().join(name))
+            .unwrap();
+    }
+    fs::write(folder.path().join("tokenizer.model"), "").unwrap();
+    let words = "generate --tokens 1,2 -n 3 --json -m";
+    assert_eq!(
+        json(command(words).arg(folder.path())),
+        json(command(words).arg("checkpoints/qwen2"))
+    );
+    assert_refused(command("generate -p Hi -m").arg(folder.path()), "tokenizer.json");
+}

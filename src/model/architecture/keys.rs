@@ -28,9 +28,10 @@ const NEUTRAL: [(&str, f64); 16] = [
 ];
 
 /// Keys that only describe a model, or that converters write whether or not they apply.
-const DESCRIPTIVE: [&str; 7] = [
+const DESCRIPTIVE: [&str; 8] = [
     "expert_group_count",
     "expert_group_used_count",
+    "expert_shared_feed_forward_length",
     "pooling_type",
     "rope.freq_base_swa",
     "rope.scaling.finetuned",
