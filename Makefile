@@ -6,7 +6,7 @@ GGUF = $(CACHE)/$(notdir $(MODEL))-Q8_0.gguf
 CLI = cargo run --release --quiet --package ggml-torch-cli --
 export PROMPT
 
-.PHONY: run test test-vulkan build setup
+.PHONY: run test test-vulkan build setup fuzz
 
 # Fetches MODEL, converts it once, and generates from the converted file.
 run: build
@@ -25,6 +25,12 @@ test-vulkan: setup
 
 build: setup
 	cargo build --release
+
+# Fuzzes the readers of checkpoints for ten minutes. Needs cargo-fuzz and a nightly compiler.
+fuzz: setup
+	@mkdir -p .fuzz/corpus
+	cargo +nightly fuzz run --fuzz-dir .fuzz checkpoint .fuzz/corpus tests/data -- \
+		-max_len=16384 -max_total_time=600
 
 # Installs CMake and libclang, which ggml's build needs, if they are missing.
 setup:
