@@ -41,7 +41,7 @@ fn config_json_may_be_as_python_and_windows_write_it() {
 #[test]
 fn folders_without_readable_weights_say_why() {
     for (file, cause) in [
-        ("pytorch_model.bin", "save it as safetensors"),
+        ("pytorch_model.bin", "safetensors.torch.save_file"),
         ("adapter_config.json", "LoRA adapter"),
         ("README.md", "neither model.safetensors nor"),
     ] {
