@@ -1,4 +1,24 @@
 //! PyTorch-style tensors and modules on ggml.
+//!
+//! ```
+//! use ggml_torch::Context;
+//! use ggml_torch::nn::{Forward, Linear};
+//!
+//! let ctx = Context::cpu()?;
+//! let layer = Linear::new(&ctx, 64, 10);
+//! let odds = layer.forward(&ctx.randn((2, 64))).softmax(-1);
+//! assert!((odds.sum(..).item::<f32>()? - 2.0).abs() < 1e-5);
+//! # Ok::<(), ggml_torch::Error>(())
+//! ```
+//!
+//! | Start at | To |
+//! |---|---|
+//! | [`Context`], [`Tensor`] | Make tensors and compute with them |
+//! | [`nn`] | Define a model, and load a state dict into it |
+//! | [`model`] | Load a language model and generate |
+//! | [`checkpoint`], [`text`] | Read and write GGUF and safetensors; tokenize and chat |
+//! | [`optim`] | Train |
+//! | [`Backend`], [`BackendScheduler`] | Use GPUs and other machines |
 
 // Lets `derive(Module)` name this crate from inside it too.
 extern crate self as ggml_torch;
@@ -48,4 +68,6 @@ struct PortingGuide;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/training.md")]
-struct TrainingGuide;
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/backends.md")]
+struct Manual;
