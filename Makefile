@@ -18,10 +18,11 @@ test: setup
 	cargo test --release --workspace
 
 # Runs the device tests on Vulkan, loaded as a plugin. docs/backends.md lists what it needs.
+# The tolerances are those of F32, so products must not round to F16.
 test-vulkan: setup
 	plugin=$$(scripts/plugin/build.sh vulkan) && \
 	export GGML_BACKEND_PATH="$$plugin" GGML_VK_VISIBLE_DEVICES=$${GGML_VK_VISIBLE_DEVICES:-0} && \
-	GGML_TORCH_TEST_DEVICE=Vulkan0 cargo test --release --workspace --test core
+	GGML_VK_DISABLE_F16=1 GGML_TORCH_TEST_DEVICE=Vulkan0 cargo test --release --workspace --test core
 
 build: setup
 	cargo build --release

@@ -39,8 +39,8 @@ pub use llama_cpp_sys_2::{
     ggml_norm, ggml_numa_strategy, ggml_quantize_chunk, ggml_quantize_requires_imatrix, ggml_relu,
     ggml_repeat_4d, ggml_rms_norm, ggml_rope_ext, ggml_scale, ggml_set_abort_callback,
     ggml_set_output, ggml_set_rows, ggml_sigmoid, ggml_silu, ggml_sin, ggml_soft_max,
-    ggml_soft_max_add_sinks, ggml_soft_max_ext, ggml_sqrt, ggml_sub, ggml_sum_rows, ggml_tanh,
-    ggml_tensor, ggml_tensor_overhead, ggml_threadpool, ggml_threadpool_params,
+    ggml_soft_max_add_sinks, ggml_soft_max_ext, ggml_sqr, ggml_sqrt, ggml_sub, ggml_sum_rows,
+    ggml_tanh, ggml_tensor, ggml_tensor_overhead, ggml_threadpool, ggml_threadpool_params,
     ggml_threadpool_params_default, ggml_type, ggml_used_mem, ggml_view_4d,
 };
 

@@ -82,6 +82,11 @@ impl Graph {
     pub fn arithmetic(&mut self, op: Arithmetic, a: Handle, b: Handle) -> Handle {
         assert!(self.has_f32_rows(a) && self.has_f32_rows(b));
         assert!(divides(self.extents(b), self.extents(a)));
+        // Vulkan fuses `f(x) * f(x)` into a kernel that reads the `f(x)` that it has left out.
+        if op == Arithmetic::Mul && a == b && self.is_dense(a) {
+            // SAFETY: it takes any dense F32 tensor.
+            return self.add(F32, |graph, context| unsafe { sys::ggml_sqr(context, graph.raw(a)) });
+        }
         let build = match op {
             Arithmetic::Add => sys::ggml_add,
             Arithmetic::Sub => sys::ggml_sub,

@@ -27,7 +27,7 @@ impl BackendBuffer {
     /// A buffer of just the size for the parameters and buffers of `module`, which move into it.
     pub fn for_module(backend: &Backend, module: &dyn Module) -> Result<Self> {
         let tensors = [module.parameters(), module.buffers()].concat();
-        let bases: Vec<_> = tensors.iter().map(Tensor::base).collect();
+        let bases: Vec<_> = tensors.iter().map(Tensor::whole).collect();
         Self::for_tensors(backend, &bases, BufferUsage::Weights)
     }
 }

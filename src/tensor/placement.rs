@@ -69,11 +69,6 @@ impl Tensor {
     fn is_assigned(&self) -> bool {
         self.view.node.value().is_some_and(|value| value.is_assigned())
     }
-
-    /// The tensor that this is a view of, or else its like.
-    pub(crate) fn base(&self) -> Self {
-        self.with_layout(Layout::dense(&self.view.node.sizes))
-    }
 }
 
 impl BackendBuffer {

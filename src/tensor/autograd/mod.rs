@@ -160,7 +160,7 @@ impl Tensor {
     }
 
     /// All of the value that this is a view of.
-    fn whole(&self) -> Self {
+    pub(crate) fn whole(&self) -> Self {
         self.with_layout(Layout::dense(&self.view.node.sizes))
     }
 
