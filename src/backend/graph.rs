@@ -244,6 +244,12 @@ impl Graph {
         self.header(tensor).nb == dense_strides(self.dtype(tensor), self.extents(tensor))
     }
 
+    /// Whether its rows are apart, or its matrices unevenly so.
+    pub fn has_gaps(&self, tensor: Handle) -> bool {
+        let &sys::ggml_tensor { ne, nb, .. } = self.header(tensor);
+        nb[..2] != dense_strides(self.dtype(tensor), ne)[..2] || nb[3] != nb[2] * ne[2] as usize
+    }
+
     /// A context with room for the few headers that one call makes.
     pub(super) fn context(&mut self) -> *mut sys::ggml_context {
         // SAFETY: the contexts are alive.

@@ -27,9 +27,8 @@ impl Lowering<'_> {
         if self.on_cpu() && !(suits_flash && accurate_on_cpu) {
             return Ok(None);
         }
-        let [q, k] = [0, 1].map(|input| self.rows(&x[input]));
         if suits_flash {
-            let mut v = self.rows(&x[2]);
+            let [q, k, mut v] = [0, 1, 2].map(|input| self.rows(&x[input]));
             if self.graph.backend().is_remote() && !accurate_on_cpu {
                 v = self.graph.copy(v, F32);
             }
@@ -47,6 +46,7 @@ impl Lowering<'_> {
             }
             (mask, _) => mask.map(|mask| self.dense(&mask.unrepeated(0..2))).or(visible),
         };
+        let [q, k] = [0, 1].map(|input| self.matrices(&x[input]));
         let mut scores = self.graph.matmul(k, q);
         if let Some(cap) = soft_cap {
             scores = self.graph.function(Function::Scale(scale / cap), scores);

@@ -61,7 +61,7 @@ impl Lowering<'_> {
             }
             Op::MatMul if is_f32 => Some(self.matmul(&x[0], &x[1])),
             Op::ExpertMatMul => {
-                let (rows, experts) = (self.dense(&x[0].unrepeated(1..2)), self.rows(&x[1]));
+                let (rows, experts) = (self.dense(&x[0].unrepeated(1..2)), self.matrices(&x[1]));
                 let ids = self.indices(&x[2], Some(x[1].layout.sizes[0]));
                 Some(self.graph.expert_matmul(experts, rows, ids))
             }
@@ -131,7 +131,7 @@ impl Lowering<'_> {
     fn matmul(&mut self, x: &Edge, weight: &Edge) -> Handle {
         let weight = self
             .repacked(weight)
-            .unwrap_or_else(|| self.rows(&weight.unrepeated(0..weight.layout.rank() - 2)));
+            .unwrap_or_else(|| self.matrices(&weight.unrepeated(0..weight.layout.rank() - 2)));
         let x = self.dense(x);
         self.graph.matmul(weight, x)
     }

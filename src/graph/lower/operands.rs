@@ -38,6 +38,13 @@ impl Lowering<'_> {
         self.rows_from(base, &edge.layout)
     }
 
+    /// Like [`rows`](Self::rows), for a product. Vulkan rounds F32 matrices with gaps to F16.
+    pub(super) fn matrices(&mut self, edge: &Edge) -> Handle {
+        let rows = self.rows(edge);
+        let would_round = self.graph.dtype(rows) == DType::F32 && self.graph.has_gaps(rows);
+        if would_round && !self.on_cpu() { self.graph.copy(rows, DType::F32) } else { rows }
+    }
+
     pub(super) fn rows_from(&mut self, base: Handle, layout: &Layout) -> Handle {
         let viewable = layout.has_contiguous_rows() && self.is_aligned(base, layout);
         let view = if viewable { self.graph.view(base, layout) } else { None };
