@@ -52,21 +52,18 @@ pub use error::{Error, Result};
 pub use graph::no_grad;
 pub use half::{bf16, f16};
 pub(crate) use load_report::LoadReport;
-pub use tensor::Gradients;
 pub use tensor::{
-    AttentionOptions, Axes, BackendScheduler, Context, Element, Int, KeepDim, OpTime, Pairing,
-    PendingGraph, Profile, RopeConfig, Scalar, Shape, Steps, Tensor, TensorOrScalar, Yarn, keepdim,
+    AttentionOptions, Axes, BackendScheduler, Context, ConvOptions, CrossEntropyOptions, Element,
+    Gradients, Indexer, Int, KeepDim, OpTime, Pairing, PendingGraph, PoolOptions, Profile,
+    Reduction, RopeConfig, Scalar, Shape, Steps, Tensor, TensorOrScalar, Yarn, keepdim,
 };
-pub use tensor::{ConvOptions, CrossEntropyOptions, Indexer, PoolOptions, Reduction};
 
 /// This library's version, with the ggml and the backends that were linked. Meant for people.
 pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("GGML_TORCH_ENGINE"), ")");
 
+/// Has the code in the manual tested.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/porting.md")]
-struct PortingGuide;
-
-#[cfg(doctest)]
 #[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/backends.md")]
