@@ -2,7 +2,7 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use ggml_torch::device::GraphInfo;
 use ggml_torch::nn::{Forward, Linear, Module, Sequential};
-use ggml_torch::{CancelToken, Context, Error};
+use ggml_torch::{CancelToken, Context, DType, Error};
 
 use crate::support::{context, every_target, second_device, values, worker};
 
@@ -32,6 +32,20 @@ fn work_follows_the_weights_from_device_to_device() {
     assert_eq!(ctx.scheduler().tensor_backend(&y), None);
     ctx.scheduler().compute([&y]).unwrap();
     assert!((y - expected).abs().amax(..).item::<f32>().unwrap() < 1e-3);
+}
+
+#[test]
+fn weights_stay_on_their_device_when_they_are_loaded_or_converted() {
+    let device = second_device();
+    let ctx = context(&[&device]);
+    let (mut layer, source) = (Linear::new(&ctx, 32, 4), Linear::new(&ctx, 32, 4));
+    let home = |layer: &Linear| ctx.scheduler().tensor_backend(&layer.weight);
+    layer.to_device(&device).unwrap();
+    layer.load_state_dict(&source.state_dict()).unwrap();
+    assert_eq!(home(&layer), Some(device.clone()));
+    assert_eq!(values(&layer.weight), values(&source.weight));
+    layer.to(DType::Q8_0).unwrap();
+    assert_eq!((layer.weight.dtype(), home(&layer)), (DType::Q8_0, Some(device)));
 }
 
 #[test]
