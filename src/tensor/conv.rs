@@ -173,8 +173,10 @@ impl Tensor {
         must(numel_within_limit(&windows.sizes));
         let windows = x.with_layout(windows);
         let is_depthwise = weight.sizes()[..2] == [groups, 1] && x.dtype().is_floating_point();
+        // The gradient of a skipped result is 0, which an infinite input would turn into NaN.
+        let may_skip = !x.requires_grad() && !weight.requires_grad();
         let result = match is_depthwise && kernel.iter().product::<usize>() <= MOST_TAPS {
-            true if N == 2 && stride == [1; N] && x.layout().is_contiguous() => {
+            true if may_skip && N == 2 && stride == [1; N] && x.layout().is_contiguous() => {
                 windows.sum_of_taps_by_planes(weight, x.size(-1))
             }
             true => windows.sum_of_taps(weight),

@@ -66,6 +66,11 @@ fn ties_and_zeros_follow_pytorch() {
     assert_eq!(gradient((&x * 1e3).elu(1.0)), [1e3, 1e3, 1e3, 0.0]);
     assert_eq!(gradient((&x * 1e3).softplus()), [500.0, 1e3, 1e3, 0.0]);
 
+    let image = ctx.ones((1, 1, 2, 3)).requires_grad_(true);
+    let filter = ctx.tensor(&[f32::INFINITY, 1.0], (1, 1, 1, 2)).unwrap();
+    let filtered = image.conv2d(&filter, None, &Default::default());
+    assert_eq!(values(&filtered.sum(..).backward().unwrap()[&image].select(-1, 2)), [1.0, 1.0]);
+
     let mut table = Embedding::new(&ctx, 3, 1).padding_idx(1);
     table.requires_grad_(true);
     let grads = table.forward(&ctx.tensor(&[1, 2, 2], 3).unwrap()).sum(..).backward().unwrap();
