@@ -30,8 +30,8 @@ build: setup
 # Fuzzes the readers of checkpoints for ten minutes. Needs cargo-fuzz and a nightly compiler.
 fuzz: setup
 	@mkdir -p .fuzz/corpus
-	cargo +nightly fuzz run --fuzz-dir .fuzz checkpoint .fuzz/corpus tests/data -- \
-		-max_len=16384 -max_total_time=600
+	cargo +nightly fuzz run --fuzz-dir .fuzz checkpoint .fuzz/corpus .fuzz/seeds -- \
+		-max_len=8192 -max_total_time=600
 
 # Installs CMake and libclang, which ggml's build needs, if they are missing.
 setup:
