@@ -2,7 +2,7 @@
 
 use super::CausalLm;
 use super::architecture::Config;
-use super::llama::{Attention, Mlp};
+use super::llama::{Attention, feed_forward};
 use crate::nn::{Embedding, Forward, KvCache, LayerCache, Linear, Module, RMSNorm};
 use crate::{Context, Pairing, Tensor};
 
@@ -28,7 +28,7 @@ impl Gemma3 {
                 attention: Attention::new(ctx, config, layer, rope).normalized(ctx, config),
                 post_attention_norm: norm(),
                 ffn_norm: norm(),
-                mlp: Mlp::new(ctx, config, layer),
+                mlp: feed_forward(ctx, config, layer),
                 post_ffw_norm: norm(),
             }
         };
@@ -76,7 +76,7 @@ struct Block {
     post_attention_norm: RMSNorm,
     ffn_norm: RMSNorm,
     #[module(flatten)]
-    mlp: Mlp,
+    mlp: Box<dyn Forward>,
     post_ffw_norm: RMSNorm,
 }
 

@@ -29,7 +29,7 @@ impl Llama {
             attn_norm: config.rms_norm(ctx, config.width),
             attention: of(layer),
             ffn_norm: config.rms_norm(ctx, config.width),
-            mlp: Mlp::new(ctx, config, layer),
+            mlp: feed_forward(ctx, config, layer),
         };
         let token_embd = Embedding::new(ctx, config.vocab_size, config.width);
         Self {
@@ -71,7 +71,7 @@ struct Block {
     attention: Attention,
     ffn_norm: RMSNorm,
     #[module(flatten)]
-    mlp: Mlp,
+    mlp: Box<dyn Forward>,
 }
 
 impl Block {
@@ -131,37 +131,34 @@ impl Attention {
 }
 
 #[derive(Module)]
-pub(super) enum Mlp {
-    Dense { ffn_gate: Linear, ffn_up: Linear, ffn_down: Linear, activation: Activation },
-    Experts(MixtureOfExperts),
-}
-
-impl Mlp {
-    pub fn new(ctx: &Context, config: &Config, layer: usize) -> Self {
-        let Config { width, hidden, activation, .. } = *config;
-        match config.experts_in(layer) {
-            None => Self::Dense {
-                ffn_gate: config.linear(ctx, "ffn_gate", width, hidden),
-                ffn_up: config.linear(ctx, "ffn_up", width, hidden),
-                ffn_down: config.linear(ctx, "ffn_down", hidden, width),
-                activation,
-            },
-            Some(experts) => Self::Experts(
-                MixtureOfExperts::new(ctx, width, experts.hidden, experts.count, experts.used)
-                    .normalize(experts.normalize)
-                    .activation(activation),
-            ),
-        }
-    }
+struct Mlp {
+    ffn_gate: Linear,
+    ffn_up: Linear,
+    ffn_down: Linear,
+    activation: Activation,
 }
 
 impl Forward for Mlp {
     fn forward(&self, x: &Tensor) -> Tensor {
-        match self {
-            Self::Dense { ffn_gate, ffn_up, ffn_down, activation } => {
-                ffn_down.forward(&(activation.forward(&ffn_gate.forward(x)) * ffn_up.forward(x)))
-            }
-            Self::Experts(experts) => experts.forward(x),
-        }
+        let gate = self.activation.forward(&self.ffn_gate.forward(x));
+        self.ffn_down.forward(&(gate * self.ffn_up.forward(x)))
+    }
+}
+
+/// One MLP, or a mixture of them.
+pub(super) fn feed_forward(ctx: &Context, config: &Config, layer: usize) -> Box<dyn Forward> {
+    let Config { width, hidden, activation, .. } = *config;
+    match config.experts_in(layer) {
+        None => Box::new(Mlp {
+            ffn_gate: config.linear(ctx, "ffn_gate", width, hidden),
+            ffn_up: config.linear(ctx, "ffn_up", width, hidden),
+            ffn_down: config.linear(ctx, "ffn_down", hidden, width),
+            activation,
+        }),
+        Some(experts) => Box::new(
+            MixtureOfExperts::new(ctx, width, experts.hidden, experts.count, experts.used)
+                .normalize(experts.normalize)
+                .activation(activation),
+        ),
     }
 }

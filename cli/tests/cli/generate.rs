@@ -35,7 +35,7 @@ fn the_stream_is_the_text_and_a_stop_string_cuts_it() {
     let words = format!("generate -m {MODEL} --cache-type f32 --ignore-eos -p Hello -n 30");
     assert_eq!(succeed(&mut command(&words)).stdout, text.as_bytes());
 
-    let stop = text.matches(char::is_alphanumeric).last().unwrap();
+    let stop = text.matches(char::is_alphanumeric).next_back().unwrap();
     let cut = generate(&format!("-p Hello -n 30 --stop {stop}"));
     assert_eq!([&cut["text"], &cut["stop"]], [text.split(stop).next().unwrap(), "stop"]);
 }
