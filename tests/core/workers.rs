@@ -86,7 +86,7 @@ fn threads_with_a_context_each_share_a_worker() {
                 let ctx = context(&[device]);
                 let mut x = ctx.full(2, thread as f32).to_device(device);
                 for round in 1..30 {
-                    x = x + 1.0;
+                    x += 1.0;
                     x.eval().unwrap();
                     assert_eq!(values(&(&x + &x)), [2.0 * (thread + round) as f32; 2]);
                 }
