@@ -169,6 +169,8 @@ impl Torch {
         let mut process = Command::new(std::env::var_os("PYTHON").unwrap_or("python3".into()))
             .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/ops/timer.py"))
             .arg(threads.to_string())
+            // By default its idle threads spin for 200 ms, which would take a core from our turn.
+            .env("KMP_BLOCKTIME", "5")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;

@@ -76,6 +76,9 @@ pub(crate) enum Op {
     /// F32 `[tokens, used, k]` times the transposed matrices of `[experts, n, k]` that the indices
     /// `[tokens, used]` choose.
     ExpertMatMul,
+    /// Of F32 windows `[batch, channels, kernel.., outputs..]`, contiguous F32 filters
+    /// `[groups, filters, depth]` and perhaps a contiguous bias. None of them requires gradients.
+    Convolve,
     /// Of F32 `[batch, tokens, heads, width]` with contiguous rows, and integer `[batch, tokens]`.
     Rope(Rotation),
     /// Gives `[batch, queries, heads, width]`. The inputs have contiguous rows:

@@ -75,8 +75,8 @@ impl Buffer {
 }
 
 impl Chain {
-    /// Enough for the nine taps and weights of a depthwise convolution, and a bias.
-    pub const MOST_VIEWS: usize = 20;
+    /// Each run costs a little for every view, so a longer chain is cut.
+    pub const MOST_VIEWS: usize = 12;
 
     /// `dtype` is F32 or Bool.
     pub fn run(&self, cpu: Cpu<'_>, sources: &[View<'_>], dtype: DType, out: &mut [u8]) {

@@ -4,6 +4,7 @@
 
 mod attention;
 pub(crate) mod chain;
+mod conv;
 mod copy;
 mod elementwise;
 mod generate;
@@ -20,6 +21,7 @@ mod simd;
 mod sort;
 
 pub(crate) use attention::{AttentionArgs, attention};
+pub(crate) use conv::convolve;
 pub(crate) use copy::{concat, copy};
 pub(crate) use elementwise::{Binary, Comparison, Unary, binary, compare, select, unary};
 pub(crate) use generate::{arange, bounds_mask, random};

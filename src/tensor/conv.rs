@@ -4,12 +4,9 @@ use std::fmt;
 
 use super::args::{Ints, Number};
 use super::{Shape, Tensor, must, numel_within_limit};
+use crate::DType;
+use crate::graph::Op;
 use crate::layout::Layout;
-
-/// The most elements of windows that are copied at once, so that they stay in the cache.
-const PIECE: usize = 1 << 21;
-/// The largest depthwise kernel that is a sum of shifted views.
-const MOST_TAPS: usize = 64;
 
 /// The options of convolutions. A size is one number for all dimensions, or one for each.
 #[derive(Clone, PartialEq)]
@@ -172,63 +169,22 @@ impl Tensor {
         }
         must(numel_within_limit(&windows.sizes));
         let windows = x.with_layout(windows);
-        let is_depthwise = weight.sizes()[..2] == [groups, 1] && x.dtype().is_floating_point();
-        // The gradient of a skipped result is 0, which an infinite input would turn into NaN.
-        let may_skip = !x.requires_grad() && !weight.requires_grad();
-        let result = match is_depthwise && kernel.iter().product::<usize>() <= MOST_TAPS {
-            true if may_skip && N == 2 && stride == [1; N] && x.layout().is_contiguous() => {
-                windows.sum_of_taps_by_planes(weight, x.size(-1))
-            }
-            true => windows.sum_of_taps(weight),
-            false => windows.filtered_in_pieces(op, weight, groups),
-        };
-        self.like_input(op, result, bias)
-    }
-
-    /// Of windows whose channels do not mix. The elementwise ops fuse, and no window is copied.
-    #[track_caller]
-    fn sum_of_taps(&self, weight: &Self) -> Self {
-        let kernel = &weight.sizes()[2..];
-        let mut sum: Option<Self> = None;
-        let weight = weight.float().flatten(1, -1);
-        for tap in 0..weight.size(1) {
-            let (mut values, mut rest) = (self.clone(), tap);
-            for (dim, &size) in kernel.iter().enumerate().rev() {
-                (values, rest) = (values.select(dim + 2, rest % size), rest / size);
-            }
-            let term = &values * weight.select(1, tap).per_channel("conv", values.sizes());
-            sum = Some(if let Some(sum) = sum { sum + term } else { term });
+        // A product has gradients and runs on any device, but needs a copy of all the windows.
+        // That copy is small if they do not overlap.
+        let is_plain_product = groups == 1 && (0..N).all(|dim| kernel[dim] <= stride[dim]);
+        let operands = || [&x, weight].into_iter().chain(bias);
+        let is_direct = !is_plain_product
+            && self.context.backends().len() == 1
+            && x.numel() > 0
+            && operands().all(|each| each.dtype().is_floating_point() && !each.requires_grad());
+        if !is_direct {
+            return self.like_input(op, windows.filtered(op, weight, groups), bias);
         }
-        sum.expect("a kernel is not empty")
-    }
-
-    /// Takes each plane as one long row, which vectorizes better, and then skips the results that
-    /// wrapped around the input's `width`.
-    #[track_caller]
-    fn sum_of_taps_by_planes(&self, weight: &Self, width: usize) -> Self {
-        let [.., rows, columns] = self.dims::<6>();
-        let mut planes = self.layout().select(4, 0);
-        (planes.sizes[4], planes.strides[4]) = ((rows - 1) * width + columns, 1);
-        let sums = self.with_layout(planes).sum_of_taps(weight).contiguous();
-        let mut wanted = sums.layout().insert(2, rows);
-        (wanted.strides[2], wanted.strides[3], wanted.sizes[3]) = (width, 1, columns);
-        sums.with_layout(wanted)
-    }
-
-    /// Cuts many windows up by the batch, and then by the output's rows, so that their copy stays
-    /// small. Gradients need the whole copy anyway.
-    #[track_caller]
-    fn filtered_in_pieces(&self, op: &str, weight: &Self, groups: usize) -> Self {
-        let (dim, joined) = if self.sizes()[0] > 1 { (0, 0) } else { (weight.dim(), 2) };
-        let pieces = self.numel().div_ceil(PIECE).min(self.sizes()[dim]);
-        if pieces <= 1 || self.requires_grad() || weight.requires_grad() {
-            return self.filtered(op, weight, groups);
-        }
-        let mut results = Vec::new();
-        for piece in self.chunk(pieces, dim) {
-            results.push(piece.filtered_in_pieces(op, weight, groups));
-        }
-        Self::cat(&results, joined)
+        let sizes = [&[x.sizes()[0], weight.sizes()[0]], &outputs[..]].concat();
+        let filters = weight.float().contiguous().reshape((groups, sizes[1] / groups, -1));
+        let bias = bias.map(|bias| bias.per_channel(op, &sizes).float().contiguous());
+        let inputs = Vec::from_iter([&windows, &filters].into_iter().chain(&bias));
+        self.like_input(op, Self::apply(Op::Convolve, DType::F32, &sizes, &inputs), None)
     }
 
     /// Multiplies windows by the filters, after copying them in the order with the longer runs.
@@ -308,7 +264,7 @@ impl Tensor {
             "{op}: an input of {:?} does not fit a weight of {w:?} in {groups} groups",
             self.sizes()
         );
-        x.unquantized()
+        if x.dtype().is_floating_point() { x.float() } else { x }
     }
 
     /// Adds the bias to a batch of results, and drops the batch dimension if `self` has none.

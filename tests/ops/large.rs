@@ -165,11 +165,13 @@ fn chains_of_elementwise_ops_equal_their_steps_one_by_one() {
 }
 
 #[test]
-fn convolutions_in_pieces_and_by_taps_are_the_plain_sums() {
+fn convolutions_across_panels_and_blocks_are_the_plain_sums() {
     let ctx = context();
     // Batch, channels, outputs, groups, size, kernel, stride.
     let cases = [
-        [2, 4, 2, 1, 250, 3, 1],
+        [2, 4, 2, 1, 70, 3, 1],
+        [1, 30, 300, 2, 9, 3, 1],
+        [1, 2, 3, 1, 80, 7, 3],
         [3, 6, 6, 6, 40, 5, 1],
         [1, 6, 6, 6, 41, 3, 2],
         [2, 3, 5, 1, 64, 8, 8],

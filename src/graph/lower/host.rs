@@ -130,6 +130,10 @@ fn run(
         }
         Op::Gather { dim } => kernels::gather(cpu, [x[0], x[1]], dim, dtype, out)?,
         Op::Concat { dim } => kernels::concat(cpu, x, dim, out),
+        Op::Convolve => {
+            let bias = x.get(2).map(|bias| bias.dense());
+            kernels::convolve(cpu, [x[0], x[1]], bias, cast_slice_mut(out))?;
+        }
         Op::MatMul if dtype == DType::I64 => {
             kernels::integer_matmul(cpu, [x[0], x[1]], cast_slice_mut(out))
         }
