@@ -2,8 +2,9 @@
 
 use smallvec::SmallVec;
 
+use super::runs::rows_per_task;
 use super::simd::tiles::{Product, Rows};
-use super::simd::{Disjoint, Scratch, Simd, share_out, with_simd};
+use super::simd::{Disjoint, Element, Scratch, Simd, share_out, with_simd};
 use super::{Cpu, View};
 use crate::Result;
 use crate::layout::{Layout, coalesce};
@@ -14,6 +15,8 @@ const PLACES: usize = 48;
 const DEPTH: usize = 128;
 /// The most output channels of a task.
 const CHANNELS: usize = 128;
+/// The floats that are copied together.
+const VECTOR: usize = 16;
 /// Less work than this, in multiply-adds, is not worth another thread.
 const SMALL_JOB: usize = 1 << 16;
 
@@ -59,6 +62,38 @@ fn convolve_with<S: Simd>(
     let threads =
         if out.len().saturating_mul(depth) < SMALL_JOB { 1 } else { cpu.workers.threads() };
 
+    let window_start = |image: usize, group: usize| {
+        layout.offset + image * layout.strides[0] + window.locate(group * depth)
+    };
+    let (last, width) = (outputs.rank() - 1, outputs.sizes[outputs.rank() - 1]);
+    if per_group == 1 && stride == 1 && width >= S::LANES {
+        // One filter would not repay a panel, so a depthwise convolution reads in place.
+        cpu.workers.for_each_chunk(out, rows_per_task(places) * places, |start, out| {
+            for (plane, out) in (start / places..).zip(out.chunks_mut(places)) {
+                let (image, group) = (plane / groups, plane % groups);
+                let data = &data[window_start(image, group)..];
+                let filter = &weights[group * depth..][..depth];
+                let bias = bias.map_or(0.0, |bias| bias[group]);
+                for (row, out) in out.chunks_mut(width).enumerate() {
+                    simd.run(
+                        #[inline(always)]
+                        || {
+                            filter_row(
+                                simd,
+                                &data[outputs.locate_in(last, row)..],
+                                &taps,
+                                filter,
+                                bias,
+                                out,
+                            )
+                        },
+                    );
+                }
+            }
+        });
+        return Ok(());
+    }
+
     let out = Disjoint::new(out);
     share_out(cpu.workers, threads, layout.sizes[0] * groups * blocks * tiles, &|tasks| {
         let lens = [(DEPTH + 1) * PLACES, CHANNELS * PLACES];
@@ -70,7 +105,7 @@ fn convolve_with<S: Simd>(
             let (group, image) = (rest % groups, rest / groups);
             let (len, rows) =
                 (PLACES.min(places - first_place), CHANNELS.min(per_group - first_filter));
-            let start = layout.offset + image * layout.strides[0] + window.locate(group * depth);
+            let start = window_start(image, group);
             let segments = segments(&outputs, first_place, len);
             let channel = group * per_group + first_filter;
             for (done, taps) in (0..).step_by(DEPTH).zip(taps.chunks(DEPTH)) {
@@ -100,6 +135,35 @@ fn convolve_with<S: Simd>(
     })
 }
 
+/// Four vectors at a time, which share each weight. The last ones overlap those before them.
+#[inline(always)]
+fn filter_row<S: Simd>(
+    simd: S,
+    data: &[f32],
+    taps: &[usize],
+    filter: &[f32],
+    bias: f32,
+    out: &mut [f32],
+) {
+    let last = out.len().checked_sub(S::LANES).expect("a row holds a vector");
+    for first in (0..out.len()).step_by(4 * S::LANES) {
+        let start = |i: usize| last.min(first + i * S::LANES);
+        let mut sums = [simd.splat(bias); 4];
+        for (&tap, &weight) in taps.iter().zip(filter) {
+            let (row, weight) = (&data[tap..][..out.len()], simd.splat(weight));
+            for (i, sum) in sums.iter_mut().enumerate() {
+                // SAFETY: `row` is as long as `out`, and no vector starts after `last`.
+                let values = unsafe { f32::load(simd, row.as_ptr().add(start(i))) };
+                *sum = simd.fma(weight, values, *sum);
+            }
+        }
+        for (i, sum) in sums.into_iter().enumerate() {
+            // SAFETY: no vector starts after `last`.
+            unsafe { simd.store(out.as_mut_ptr().add(start(i)), sum) };
+        }
+    }
+}
+
 /// Cuts `len` places from `first` at the ends of the rows of `outputs`.
 fn segments(outputs: &Layout, first: usize, len: usize) -> SmallVec<[Segment; 8]> {
     let (width, mut segments, mut to) = (outputs.sizes[outputs.rank() - 1], SmallVec::new(), 0);
@@ -115,7 +179,6 @@ fn segments(outputs: &Layout, first: usize, len: usize) -> SmallVec<[Segment; 8]
 /// spills over is overwritten by the next segment or row, or lies in the panel's spare row.
 #[inline(always)]
 fn gather(data: &[f32], taps: &[usize], segments: &[Segment], stride: usize, panel: &mut [f32]) {
-    const VECTOR: usize = 16;
     for (row, tap) in taps.iter().enumerate() {
         for segment in segments {
             let mut done = 0;

@@ -80,11 +80,10 @@ pub(super) fn map_runs<A: Pod + Sync, O: Pod + Send, const N: usize>(
     let runs = Runs::new(inputs.map(|input| input.layout));
     let data = inputs.map(|input| input.elements::<A>());
     runs.fill(cpu, cast_slice_mut(out), |spares: &mut [Vec<A>; N], starts, out: &mut [O]| {
-        let mut next = 0..N;
-        let dense = spares.each_mut().map(|spare| {
-            let i = next.next().unwrap_or_default();
-            run(&data[i][starts[i]..], runs.strides[i], out.len(), spare)
-        });
+        let mut dense = [&[][..]; N];
+        for (i, spare) in spares.iter_mut().enumerate() {
+            dense[i] = run(&data[i][starts[i]..], runs.strides[i], out.len(), spare);
+        }
         body(dense, out);
     });
 }

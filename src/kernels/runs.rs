@@ -34,10 +34,12 @@ impl<const N: usize> Runs<N> {
     /// `part` counts from the start of `range`.
     pub fn walk(&self, range: Range<usize>, mut body: impl FnMut([usize; N], Range<usize>)) {
         let sizes = &*self.layouts[0].sizes;
+        let steps = self.layouts.each_ref().map(|layout| &*layout.strides);
         let (outer, width) = (sizes.len() - 1, sizes[sizes.len() - 1]);
         let (mut row, mut column) = (range.start / width, range.start % width);
         let mut starts = self.layouts.each_ref().map(|layout| layout.locate_in(outer, row));
         let mut counters = Dims::from_slice(&sizes[..outer]);
+        let counters = &mut counters[..];
         for counter in counters.iter_mut().rev() {
             (*counter, row) = (row % *counter, row / *counter);
         }
@@ -53,9 +55,9 @@ impl<const N: usize> Runs<N> {
             for dim in (0..outer).rev() {
                 counters[dim] += 1;
                 let wraps = counters[dim] == sizes[dim];
-                for (start, layout) in starts.iter_mut().zip(&self.layouts) {
-                    *start += layout.strides[dim];
-                    *start -= if wraps { layout.strides[dim] * sizes[dim] } else { 0 };
+                for (start, steps) in starts.iter_mut().zip(steps) {
+                    *start += steps[dim];
+                    *start -= if wraps { steps[dim] * sizes[dim] } else { 0 };
                 }
                 if !wraps {
                     break;
@@ -72,7 +74,9 @@ impl<const N: usize> Runs<N> {
         out: &mut [T],
         body: impl Fn(&mut State, [usize; N], &mut [T]) + Sync,
     ) {
-        cpu.workers.for_each_chunk(out, GRAIN, |start, out| {
+        // Longer tasks keep the prefetcher going, and a few for each thread still share out well.
+        let grains = (out.len() / GRAIN / (4 * cpu.workers.threads())).clamp(1, 16);
+        cpu.workers.for_each_chunk(out, grains * GRAIN, |start, out| {
             let mut state = State::default();
             self.walk(start..start + out.len(), |starts, part| {
                 body(&mut state, starts, &mut out[part])

@@ -21,7 +21,7 @@ mod shapes;
 
 use ggml_torch::Tensor;
 
-use crate::call::{Arg, Call, NAMED, Stop};
+use crate::call::{Call, NAMED, Stop};
 
 /// The outputs of an op, or `None` if it is of another family.
 type Outputs = Result<Option<Vec<Tensor>>, Stop>;
