@@ -195,8 +195,8 @@ impl<const FIFTH: bool> Format for AffineK<FIFTH> {
                                 if in_place { (0, 15 << (4 * half)) } else { (4 * half, 15) };
                             values[i] = bits(simd, bytes[i], shift as i32, mask);
                             if FIFTH {
-                                let fifth = bits(simd, fifths[i], number as i32, 1);
-                                values[i] = simd.or(values[i], simd.shift_left(fifth, 4));
+                                let fifth = bits(simd, fifths[i], number as i32 - 4, 0x10);
+                                values[i] = simd.or(values[i], fifth);
                             }
                         }
                         let (shift, byte) = (number as i32 % 4 * 8, simd.splat_int(0xff));
@@ -230,27 +230,32 @@ impl Format for Q6K {
         for half in 0..2 {
             // SAFETY: as above.
             let high = unsafe { from.eight(128 + 32 * half) };
-            for odd in 0..2 {
-                // SAFETY: as above.
-                let low = unsafe { from.eight(64 * half + 32 * odd) };
-                twice(
-                    #[inline(always)]
-                    |upper: usize| {
-                        let (quarter, mut values) = (2 * upper + odd, low);
-                        for i in 0..8 {
-                            let pair = bits(simd, high[i], 2 * quarter as i32, 3);
-                            let rest = bits(simd, low[i], 4 * upper as i32, 15);
-                            values[i] = simd.or(rest, simd.shift_left(pair, 4));
-                        }
-                        let two = simd.shift_left(scales[2 * half + upper], 16 - 16 * odd as i32);
-                        let first =
-                            simd.float(simd.shift_right_signed(simd.shift_left(two, 8), 24));
-                        let second = simd.float(simd.shift_right_signed(two, 24));
-                        let (scale, extra) = (simd.mul(first, factor), simd.mul(second, factor));
-                        sink(4 * half + quarter, &Block { values, scale, extra });
-                    },
-                );
-            }
+            twice(
+                #[inline(always)]
+                |odd: usize| {
+                    // SAFETY: as above.
+                    let low = unsafe { from.eight(64 * half + 32 * odd) };
+                    twice(
+                        #[inline(always)]
+                        |upper: usize| {
+                            let (quarter, mut values) = (2 * upper + odd, low);
+                            for i in 0..8 {
+                                let pair = bits(simd, high[i], 2 * quarter as i32 - 4, 0x30);
+                                let rest = bits(simd, low[i], 4 * upper as i32, 15);
+                                values[i] = simd.or(rest, pair);
+                            }
+                            let two =
+                                simd.shift_left(scales[2 * half + upper], 16 - 16 * odd as i32);
+                            let first =
+                                simd.float(simd.shift_right_signed(simd.shift_left(two, 8), 24));
+                            let second = simd.float(simd.shift_right_signed(two, 24));
+                            let (scale, extra) =
+                                (simd.mul(first, factor), simd.mul(second, factor));
+                            sink(4 * half + quarter, &Block { values, scale, extra });
+                        },
+                    );
+                },
+            );
         }
     }
 }

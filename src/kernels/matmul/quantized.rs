@@ -34,10 +34,10 @@ pub(super) struct Rounded {
     pub scale: f32,
     /// The sum of the values.
     pub sum: f32,
-    /// The sum of the values times -128, which centres 8-bit weights.
-    centring: i32,
-    /// The same for the first 16 values.
-    first_centring: i32,
+    /// The sum times -8 and times -128, which centre weights of 4 and of 8 bits.
+    centring: [i32; 2],
+    /// The sum of each 16 values times -32, which centres weights of 6 bits.
+    half_centring: [i32; 2],
 }
 
 // SAFETY: the fields are plain numbers of one size, so there is no padding.
@@ -74,8 +74,10 @@ pub(super) fn round_chunk<S: IntSimd>(simd: S, from: &[f32], to: &mut [f32]) {
                 }
                 let [first, second, ..] = simd.sums(halves);
                 to.sum = first + second;
-                to.centring = (to.sum as i32).wrapping_mul(-128);
-                to.first_centring = (first as i32).wrapping_mul(-128);
+                let halves = [first as i32, second as i32];
+                let sum = halves[0].wrapping_add(halves[1]);
+                to.centring = [sum.wrapping_mul(-8), sum.wrapping_mul(-128)];
+                to.half_centring = [halves[0].wrapping_mul(-32), halves[1].wrapping_mul(-32)];
             }
         },
     );
@@ -186,7 +188,7 @@ unsafe fn stream<S: IntSimd, F: Format, const ONE: bool>(
         move || {
             let pace = S::LANES * F::DTYPE.type_size() * 32 / F::DTYPE.block_size();
             let mut ahead = Stream::after(rows.start, S::LANES * rows.step);
-            let (mut sums, blocks) = ([[[simd.zero()]]; FEW_TOKENS], tile.depth / 32);
+            let (mut sums, blocks) = ([[simd.zero()]; FEW_TOKENS], tile.depth / 32);
             let count = if ONE { 1 } else { tile.tokens.min(FEW_TOKENS) };
             for chunk in 0..blocks.div_ceil(CHUNK) {
                 let tokens = &activations(tile, chunk)[..count];
@@ -199,16 +201,22 @@ unsafe fn stream<S: IntSimd, F: Format, const ONE: bool>(
                         |number, block| {
                             ahead.fetch(pace);
                             let weights = [Weights::new::<F>(simd, block)];
-                            for token in 0..count {
-                                let x = [&tokens[token][number]];
-                                accumulate::<S, F, 1, 1>(simd, &weights, x, &mut sums[token]);
+                            let (fours, rest) = sums[..count].as_chunks_mut::<4>();
+                            for (sums, x) in fours.iter_mut().zip(tokens.as_chunks::<4>().0) {
+                                let x =
+                                    [&x[0][number], &x[1][number], &x[2][number], &x[3][number]];
+                                accumulate::<S, F, 1, 4>(simd, &weights, x, sums);
+                            }
+                            for (sums, x) in rest.iter_mut().zip(&tokens[count / 4 * 4..]) {
+                                let sums = std::array::from_mut(sums);
+                                accumulate::<S, F, 1, 1>(simd, &weights, [&x[number]], sums);
                             }
                         },
                     );
                 }
             }
             for token in 0..count {
-                simd.write(&mut out[token * tile.step..], sums[token][0][0]);
+                simd.write(&mut out[token * tile.step..], sums[token][0]);
             }
         },
     );
@@ -354,13 +362,12 @@ fn accumulate<S: IntSimd, F: Format, const V: usize, const T: usize>(
     let mut dots = [[[simd.splat_int(0); V]; T]; 2];
     if F::CODING != Coding::Affine {
         for t in 0..T {
-            let Rounded { centring, first_centring, .. } = *x[t];
-            let [first, second] = [first_centring, centring.wrapping_sub(first_centring)];
-            let start = simd.splat_int(if halves { first } else { centring });
-            dots[0][t] = [simd.shift_right_signed(start, 8 - F::BITS); V];
-            if halves {
-                dots[1][t] = [simd.shift_right_signed(simd.splat_int(second), 8 - F::BITS); V];
-            }
+            let [first, second] = match F::BITS {
+                4 => [x[t].centring[0], 0],
+                6 => x[t].half_centring,
+                bits => [x[t].centring[1] >> (8 - bits), 0],
+            };
+            (dots[0][t], dots[1][t]) = ([simd.splat_int(first); V], [simd.splat_int(second); V]);
         }
     }
     let [first, second] = &mut dots;
