@@ -1,6 +1,6 @@
 //! Sorts the rows of `x` into groups that meet the same weights, and packs them.
 
-use super::{MatmulArgs, dim, quantized, words};
+use super::{MatmulArgs, dim, rounding, words};
 use crate::backend::Workers;
 use crate::kernels::View;
 use crate::kernels::simd::tiles::transpose;
@@ -43,7 +43,7 @@ enum Form {
 
 impl Packing {
     pub fn bytes(depth: usize) -> Self {
-        let (chunk_len, chunk_floats) = (quantized::CHUNK_LEN, quantized::CHUNK_FLOATS);
+        let (chunk_len, chunk_floats) = (rounding::CHUNK_LEN, rounding::CHUNK_FLOATS);
         Self { depth, chunk_len, chunk_floats, form: Form::Bytes }
     }
 
@@ -199,7 +199,7 @@ impl<'a> Rows<'a> {
                                 #[inline(always)]
                                 || words::round_chunk(simd, &from[..len], to),
                             ),
-                            Form::Bytes => quantized::round_chunk(simd, &from[..len], to),
+                            Form::Bytes => rounding::round_chunk(simd, &from[..len], to),
                         }
                     }
                 }

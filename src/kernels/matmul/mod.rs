@@ -8,6 +8,7 @@ mod float;
 mod formats;
 mod groups;
 mod quantized;
+mod rounding;
 #[cfg(target_arch = "x86_64")]
 mod single;
 #[cfg(test)]

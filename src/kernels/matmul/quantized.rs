@@ -2,85 +2,30 @@
 //!
 //! Each lane is a row of the weight, and four bytes of an activation are broadcast to all lanes,
 //! so nothing is summed across lanes. A few tokens meet the weights while those are in registers;
-//! for more, a panel is unpacked into the cache first.
+//! for more, a panel is unpacked into the cache first, and also meets the remainders of outliers.
 
 // Loops over registers index several arrays at once, and must unroll.
 #![allow(clippy::needless_range_loop)]
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut};
+use smallvec::SmallVec;
 
 use super::formats::{AffineK, Block, Coding, Format, Q4_0, Q5_0, Q6K, Q8_0, Source, bits};
+use super::rounding::{CHUNK, CHUNK_LEN, Chunk, Rounded};
 use super::{Lookahead, Tile};
 use crate::kernels::simd::{IntSimd, Scratch, Stream, prefetch};
 use crate::{DType, Result};
 
 /// The most tokens that are multiplied without a panel.
 pub(super) const FEW_TOKENS: usize = 16;
-/// The blocks of 32 in a chunk. Activations are laid out as `[chunk, token, block]`.
-const CHUNK: usize = 8;
-pub(super) const CHUNK_LEN: usize = 32 * CHUNK;
-/// The floats that one token's chunk takes.
-pub(super) const CHUNK_FLOATS: usize = size_of::<Chunk>() / 4;
 /// The vectors in a row of a panel.
 pub(super) const PANEL_VECTORS: usize = 2;
-
-/// 32 activations, rounded to bytes.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(super) struct Rounded {
-    pub values: [i32; 8],
-    pub scale: f32,
-    /// The sum of the values.
-    pub sum: f32,
-    /// The sum times -8 and times -128, which centre weights of 4 and of 8 bits.
-    centring: [i32; 2],
-    /// The sum of each 16 values times -32, which centres weights of 6 bits.
-    half_centring: [i32; 2],
-}
-
-// SAFETY: the fields are plain numbers of one size, so there is no padding.
-unsafe impl Zeroable for Rounded {}
-// SAFETY: as above.
-unsafe impl Pod for Rounded {}
-
-type Chunk = [Rounded; CHUNK];
 
 pub(super) fn supports(dtype: DType) -> bool {
     use DType::*;
     matches!(dtype, Q8_0 | Q4_0 | Q5_0 | Q4_K | Q5_K | Q6_K)
-}
-
-/// Rounds up to a chunk of activations. NaN or infinity makes its block's scale the same.
-pub(super) fn round_chunk<S: IntSimd>(simd: S, from: &[f32], to: &mut [f32]) {
-    simd.run(
-        #[inline(always)]
-        move || {
-            for (from, to) in from.as_chunks::<32>().0.iter().zip(cast_slice_mut::<_, Rounded>(to))
-            {
-                // The addend keeps the inverse finite.
-                to.scale = simd.magnitude(from) * (1.0 / 127.0) + f32::MIN_POSITIVE;
-                let inverse = simd.splat(to.scale.recip());
-                let mut halves = [simd.zero(); 4];
-                for vector in 0..32 / S::LANES {
-                    let at = vector * S::LANES;
-                    let rounded = simd.round(simd.mul(simd.read(&from[at..]), inverse));
-                    // SAFETY: `values` has 32 bytes.
-                    unsafe {
-                        simd.store_bytes(to.values.as_mut_ptr().cast::<i8>().add(at), rounded)
-                    };
-                    halves[at / 16] = simd.add(halves[at / 16], simd.float(rounded));
-                }
-                let [first, second, ..] = simd.sums(halves);
-                to.sum = first + second;
-                let halves = [first as i32, second as i32];
-                let sum = halves[0].wrapping_add(halves[1]);
-                to.centring = [sum.wrapping_mul(-8), sum.wrapping_mul(-128)];
-                to.half_centring = [halves[0].wrapping_mul(-32), halves[1].wrapping_mul(-32)];
-            }
-        },
-    );
 }
 
 /// Multiplies the tile's tokens by the rows of `dtype` that start `weights`, `step` bytes apart.
@@ -203,13 +148,17 @@ unsafe fn stream<S: IntSimd, F: Format, const ONE: bool>(
                             let weights = [Weights::new::<F>(simd, block)];
                             let (fours, rest) = sums[..count].as_chunks_mut::<4>();
                             for (sums, x) in fours.iter_mut().zip(tokens.as_chunks::<4>().0) {
-                                let x =
-                                    [&x[0][number], &x[1][number], &x[2][number], &x[3][number]];
+                                let x = [
+                                    &x[0].blocks[number],
+                                    &x[1].blocks[number],
+                                    &x[2].blocks[number],
+                                    &x[3].blocks[number],
+                                ];
                                 accumulate::<S, F, 1, 4>(simd, &weights, x, sums);
                             }
                             for (sums, x) in rest.iter_mut().zip(&tokens[count / 4 * 4..]) {
                                 let sums = std::array::from_mut(sums);
-                                accumulate::<S, F, 1, 1>(simd, &weights, [&x[number]], sums);
+                                accumulate::<S, F, 1, 1>(simd, &weights, [&x.blocks[number]], sums);
                             }
                         },
                     );
@@ -236,6 +185,7 @@ unsafe fn by_panels<S: IntSimd, F: Format>(rows: Source<S>, tile: &Tile<'_>, out
     for chunk in 0..blocks.div_ceil(CHUNK) {
         let (range, tokens) =
             (chunk * CHUNK..blocks.min((chunk + 1) * CHUNK), activations(tile, chunk));
+        let mut outliers = SmallVec::<[usize; 256]>::new();
         for column in (0..tile.columns).step_by(width) {
             for vector in 0..PANEL_VECTORS.min((tile.columns - column) / S::LANES) {
                 let start = rows.start.wrapping_add((column + vector * S::LANES) * rows.step);
@@ -275,8 +225,37 @@ unsafe fn by_panels<S: IntSimd, F: Format>(rows: Source<S>, tile: &Tile<'_>, out
                 };
                 done += sweep(simd, panel, x, out, tile.step, chunk > 0);
             }
+            if column == 0 {
+                // Now that the tokens are in the cache.
+                outliers.extend((0..tokens.len()).filter(|&at| tokens[at].remainder().is_some()));
+            }
+            add_remainders::<S, F>(simd, panel, tokens, &outliers, &mut out[column..], tile.step);
         }
     }
+}
+
+/// Adds the products of a panel and the remainders of the tokens numbered `outliers`.
+fn add_remainders<S: IntSimd, F: Format>(
+    simd: S,
+    panel: &[[Weights<S>; PANEL_VECTORS]],
+    tokens: &[Chunk],
+    outliers: &[usize],
+    out: &mut [f32],
+    step: usize,
+) {
+    simd.run(
+        #[inline(always)]
+        move || {
+            for &token in outliers {
+                let Some((number, remainder)) = tokens[token].remainder() else { continue };
+                let out = &mut out[token * step..][..PANEL_VECTORS * S::LANES];
+                let mut sums = [[simd.read(out), simd.read(&out[S::LANES..])]];
+                accumulate::<S, F, PANEL_VECTORS, 1>(simd, &panel[number], [remainder], &mut sums);
+                simd.write(out, sums[0][0]);
+                simd.write(&mut out[S::LANES..], sums[0][1]);
+            }
+        },
+    );
 }
 
 /// Multiplies a panel by the first `T` tokens, and returns `T`.
@@ -295,16 +274,14 @@ fn sweep<S: IntSimd, F: Format, const T: usize>(
                 (&tokens[..T], &mut out[..(T - 1) * step + PANEL_VECTORS * S::LANES]);
             let mut sums = [[simd.zero(); PANEL_VECTORS]; T];
             for (number, weights) in panel.iter().take(CHUNK).enumerate() {
-                let mut x = [&tokens[0][number]; T];
+                let mut x = [&tokens[0].blocks[number]; T];
                 for t in 0..T {
-                    x[t] = &tokens[t][number];
+                    x[t] = &tokens[t].blocks[number];
                 }
                 // This block's share of the next tokens.
-                for line in 0..(T * size_of::<Rounded>()).div_ceil(64) {
-                    prefetch(
-                        tokens.as_ptr_range().end,
-                        number * T * size_of::<Rounded>() + 64 * line,
-                    );
+                let share = (T * size_of::<Chunk>()).div_ceil(CHUNK);
+                for line in 0..share.div_ceil(64) {
+                    prefetch(tokens.as_ptr_range().end, number * share + 64 * line);
                 }
                 accumulate::<S, F, PANEL_VECTORS, T>(simd, weights, x, &mut sums);
             }

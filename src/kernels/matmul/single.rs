@@ -13,7 +13,7 @@ use std::array::from_fn;
 use bytemuck::{Pod, cast_slice};
 
 use super::Tile;
-use super::quantized::Rounded;
+use super::rounding::{CHUNK, CHUNK_FLOATS, Chunk, Rounded};
 use crate::kernels::simd::{Avx512, Scratch, Simd, Stream};
 use crate::{DType, Result};
 
@@ -49,7 +49,7 @@ trait RowFormat {
     type Arranged;
 
     /// The first `repeated` blocks were in the step before, and must count for nothing.
-    unsafe fn arrange(x: &[Rounded], repeated: usize) -> Self::Arranged;
+    unsafe fn arrange(x: &[&Rounded], repeated: usize) -> Self::Arranged;
     unsafe fn add_product(sum: __m512, weights: *const u8, x: &Self::Arranged) -> __m512;
 }
 
@@ -62,7 +62,7 @@ fn rows<F: RowFormat>(
 ) -> Result<()> {
     let (blocks, row_bytes) = (tile.depth / 32, F::DTYPE.bytes(tile.depth));
     assert!(blocks >= F::BLOCKS && (tile.columns - 1) * step + row_bytes <= weights.len());
-    let x: &[Rounded] = cast_slice(&tile.packed[..blocks * size_of::<Rounded>() / 4]);
+    let chunks: &[Chunk] = cast_slice(&tile.packed[..blocks.div_ceil(CHUNK) * CHUNK_FLOATS]);
     let mut scratch = Scratch::new(blocks.div_ceil(F::BLOCKS) * size_of::<F::Arranged>() / 4)?;
     // SAFETY: vectors have no invalid values.
     let ([], arranged, []) = (unsafe { scratch.floats().align_to_mut::<F::Arranged>() }) else {
@@ -75,7 +75,11 @@ fn rows<F: RowFormat>(
             // The last step overlaps the one before, so that it too is whole.
             for (number, to) in arranged.iter_mut().enumerate() {
                 let first = (number * F::BLOCKS).min(blocks - F::BLOCKS);
-                *to = F::arrange(&x[first..][..F::BLOCKS], number * F::BLOCKS - first);
+                let mut x = [&chunks[0].blocks[0]; CHUNK];
+                for at in 0..F::BLOCKS {
+                    x[at] = &chunks[(first + at) / CHUNK].blocks[(first + at) % CHUNK];
+                }
+                *to = F::arrange(&x, number * F::BLOCKS - first);
             }
             let pace = F::DTYPE.type_size() * F::BLOCKS * 32 / F::DTYPE.block_size();
             for column in (0..tile.columns).step_by(ROWS) {
@@ -185,10 +189,10 @@ impl<const BITS: usize> RowFormat for Simple<BITS> {
     type Arranged = [__m512i; 4];
 
     #[inline(always)]
-    unsafe fn arrange(x: &[Rounded], repeated: usize) -> Self::Arranged {
+    unsafe fn arrange(x: &[&Rounded], repeated: usize) -> Self::Arranged {
         // SAFETY: the caller vouches for the instructions.
         unsafe {
-            let (ab, cd) = (values(&x[0], &x[1]), values(&x[2], &x[3]));
+            let (ab, cd) = (values(x[0], x[1]), values(x[2], x[3]));
             let halves =
                 [_mm512_shuffle_i32x4::<0x88>(ab, cd), _mm512_shuffle_i32x4::<0xdd>(ab, cd)];
             let scales =
@@ -234,11 +238,11 @@ impl RowFormat for Q6K {
     type Arranged = [__m512i; 9];
 
     #[inline(always)]
-    unsafe fn arrange(x: &[Rounded], _: usize) -> Self::Arranged {
+    unsafe fn arrange(x: &[&Rounded], _: usize) -> Self::Arranged {
         let scales: [f32; 16] = from_fn(|lane| x[lane % 4 * 2 + lane / 8].scale);
         let mut arranged = [vector(scales); 9];
         for i in 0..4 {
-            arranged[i] = values(&x[2 * i], &x[2 * i + 1]);
+            arranged[i] = values(x[2 * i], x[2 * i + 1]);
             // SAFETY: the caller vouches for the instructions.
             arranged[4 + i] = unsafe { centring(32, &[arranged[i]]) };
         }

@@ -181,6 +181,21 @@ fn rounding_activations_costs_little() {
 }
 
 #[test]
+fn an_outlier_does_not_drown_its_block_in_a_large_product() {
+    let rng = &mut rng(4);
+    for (round, dtype) in QUANTIZED.into_iter().enumerate() {
+        // Bytes alone would round the rest of each outlier's block to 0, which is an error of 12%.
+        let is_outlier = |at: usize| at % 256 == 32 * round + 5;
+        let x = dense(DType::F32, [1, 23, 512], |at| match is_outlier(at) && at / 512 % 3 > 0 {
+            true => 1000.0,
+            false => rng.random_range(0.5..1.0),
+        });
+        let w = dense(dtype, [1, 53, 512], |at| if is_outlier(at) { 0.0 } else { 1.0 });
+        Case::plain(x, w).check(1 + round % 5, 3e-3, &dtype.to_string());
+    }
+}
+
+#[test]
 fn large_products_with_halves_lose_less_than_f16_activations_would() {
     let rng = &mut rng(3);
     for round in 0..20 {
