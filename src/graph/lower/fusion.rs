@@ -211,11 +211,11 @@ fn join_siblings<'a>(steps: &'a [Step], roles: &mut [Role<'a>]) {
         needs_own_memory[step.inputs[0].step] = true;
     }
     let mut firsts = FxHashMap::default();
-    for at in 0..steps.len() {
+    for (at, needs_own_memory) in needs_own_memory.into_iter().enumerate() {
         let (earlier, [role, ..]) = roles.split_at_mut(at) else { continue };
         let Role::Product(product) = role else { continue };
         let is_plain = product.activation.is_none() && !product.gated && product.residual.is_none();
-        if !is_plain || needs_own_memory[at] {
+        if !is_plain || needs_own_memory {
             continue;
         }
         let (projection, first) =

@@ -226,11 +226,13 @@ fn the_largest_bytes_do_not_overflow() {
     for (dtype, tokens) in
         QUANTIZED.into_iter().flat_map(|dtype| [(dtype, 1), (dtype, 2), (dtype, 18)])
     {
-        let x =
-            dense(DType::F32, [1, tokens, 256], |at| if at / 256 % 2 == 0 { 1.0 } else { -1.0 });
+        let x = dense(DType::F32, [1, tokens, 256], |at| {
+            if (at / 256).is_multiple_of(2) { 1.0 } else { -1.0 }
+        });
         // One weight in each 16 takes the lowest code, or the highest, and the others the opposite.
-        let sign =
-            |at: usize| if at.is_multiple_of(16) == (at / 256 % 2 == 0) { -1.0 } else { 1.0 };
+        let sign = |at: usize| {
+            if at.is_multiple_of(16) == (at / 256).is_multiple_of(2) { -1.0 } else { 1.0 }
+        };
         Case::plain(x, dense(dtype, [1, 16, 256], sign)).check(1, 3e-6, &dtype.to_string());
     }
 }
