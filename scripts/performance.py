@@ -74,6 +74,7 @@ def header(*names: str) -> None:
 class Bench:
     binary: Path
     models: Path
+    names: Sequence[str]
     threads: int
     rounds: int
     native_peer: Path | None
@@ -118,14 +119,14 @@ class Bench:
             self.row(f"{model} at depth {depth:,}" if depth else model, measure, 1)
 
     def speed(self) -> None:
-        self.compare([(model, 0) for model in MODELS], self.native(), "auto")
+        self.compare([(model, 0) for model in self.names], self.native(), "auto")
 
     def depth(self) -> None:
         self.compare([("smollm2-Q8_0", 4096)], self.native(), "auto")
 
     def avx2(self) -> None:
         peer = self.avx2_peer or build_peer("llama-peer-avx2", "")
-        self.compare([(model, 0) for model in MODELS], peer, "avx2")
+        self.compare([(model, 0) for model in self.names], peer, "avx2")
 
     def start(self) -> None:
         model, peer = MODELS[0], self.native()
@@ -171,13 +172,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, help=f"a folder with NAME.gguf for {', '.join(MODELS)}")
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--only", nargs="+", default=MODELS, help="the rows of speed and avx2")
     parser.add_argument("--rounds", type=int, default=3, help="runs, of which the median counts")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/ggml-torch")
     parser.add_argument("--peer", type=Path, help="a build of benches/llama-peer for this processor")
     parser.add_argument("--avx2-peer", type=Path, help="a default build of benches/llama-peer")
     args = parser.parse_args()
-    bench = Bench(args.binary, args.models, args.threads, args.rounds, args.peer, args.avx2_peer)
+    peers = args.peer, args.avx2_peer
+    bench = Bench(args.binary, args.models, args.only, args.threads, args.rounds, *peers)
     try:
         for table in args.tables:
             getattr(bench, table)()
