@@ -94,10 +94,13 @@ macro_rules! fill {
         $isa.vectorize(
             #[inline(always)]
             || {
-                $(let $name = &$name[..$out.len()];)+
-                for (i, out) in $out.iter_mut().enumerate() {
+                // In this form the bounds checks go, and with them a scalar end of each loop.
+                let out = &mut *$out;
+                let len = out.len();
+                $(let $name = &$name[..len];)+
+                for i in 0..len {
                     $(let $name = $name[i];)+
-                    *out = $value;
+                    out[i] = $value;
                 }
             },
         )
@@ -122,8 +125,9 @@ macro_rules! mostly {
         let all_taken = $isa.vectorize(
             #[inline(always)]
             || {
-                $(let $name = &$name[..$out.len()];)+
-                (0..$out.len()).fold(true, |all, i| all & $is_taken($($name[i]),+))
+                let len = $out.len();
+                $(let $name = &$name[..len];)+
+                (0..len).fold(true, |all, i| all & $is_taken($($name[i]),+))
             },
         );
         if !all_taken {

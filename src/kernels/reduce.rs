@@ -26,8 +26,24 @@ pub(crate) fn reduce(cpu: Cpu<'_>, op: Reduction, x: View<'_>, out: &mut [u8]) {
     match (x.dtype, op) {
         (DType::F32, Reduction::Sum) => reduce_with(cpu, x, out, 0.0f32, |a, b| a + b),
         (DType::F32, Reduction::Prod) => reduce_with(cpu, x, out, 1.0f32, |a, b| a * b),
-        (DType::F32, Reduction::Max) => reduce_with(cpu, x, out, f32::NEG_INFINITY, maximum),
-        (DType::F32, Reduction::Min) => reduce_with(cpu, x, out, f32::INFINITY, minimum),
+        (DType::F32, Reduction::Max) => reduce_by_rows(
+            cpu,
+            x,
+            out,
+            f32::NEG_INFINITY,
+            maximum,
+            #[inline(always)]
+            |row| largest(row, 1.0),
+        ),
+        (DType::F32, Reduction::Min) => reduce_by_rows(
+            cpu,
+            x,
+            out,
+            f32::INFINITY,
+            minimum,
+            #[inline(always)]
+            |row| -largest(row, -1.0),
+        ),
         (DType::I64, Reduction::Sum) => reduce_with(plain, x, out, 0, i64::wrapping_add),
         (DType::I64, Reduction::Prod) => reduce_with(plain, x, out, 1, i64::wrapping_mul),
         (DType::I64, Reduction::Max) => reduce_with(plain, x, out, i64::MIN, i64::max),
@@ -46,12 +62,51 @@ fn reduce_with<T: Pod + Send + Sync>(
     start: T,
     combine: impl Fn(T, T) -> T + Copy + Sync,
 ) {
+    reduce_by_rows(
+        cpu,
+        x,
+        out,
+        start,
+        combine,
+        #[inline(always)]
+        |row| fold(row, start, |x| x, combine),
+    );
+}
+
+/// The largest of `sign * x`, or NaN. It compares integers, whose maximum is one instruction.
+#[inline(always)]
+fn largest(row: &[f32], sign: f32) -> f32 {
+    // It is its own inverse.
+    let reorder = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+    let (mut largest, mut magnitude) = (i32::MIN, 0);
+    for x in row {
+        let bits = (sign * x).to_bits() as i32;
+        (largest, magnitude) = (largest.max(reorder(bits)), magnitude.max(bits & i32::MAX));
+    }
+    // The bits of a NaN are above those of any number.
+    if f32::from_bits(magnitude as u32).is_nan() {
+        f32::NAN
+    } else {
+        f32::from_bits(reorder(largest) as u32)
+    }
+}
+
+/// `of_row` gives what `combine` would over a contiguous row.
+#[inline(always)]
+fn reduce_by_rows<T: Pod + Send + Sync>(
+    cpu: Cpu<'_>,
+    x: View<'_>,
+    out: &mut [u8],
+    start: T,
+    combine: impl Fn(T, T) -> T + Copy + Sync,
+    of_row: impl Fn(&[T]) -> T + Sync,
+) {
     let rows = |rows: &[T], len: usize, out: &mut [T]| {
         cpu.isa.vectorize(
             #[inline(always)]
             || {
                 for (out, row) in out.iter_mut().zip(rows.chunks(len)) {
-                    *out = fold(row, start, |x| x, combine);
+                    *out = of_row(row);
                 }
             },
         );
@@ -65,8 +120,10 @@ fn reduce_with<T: Pod + Send + Sync>(
                 // Four at a time, so that the totals are read and written less often.
                 for first in (0..count / 4).map(|group| 4 * group) {
                     let (a, b, c, d) = (row(first), row(first + 1), row(first + 2), row(first + 3));
-                    for (i, total) in totals.iter_mut().enumerate() {
-                        *total = combine(*total, combine(combine(a[i], b[i]), combine(c[i], d[i])));
+                    for ((total, (&a, &b)), (&c, &d)) in
+                        totals.iter_mut().zip(a.iter().zip(b)).zip(c.iter().zip(d))
+                    {
+                        *total = combine(*total, combine(combine(a, b), combine(c, d)));
                     }
                 }
                 for number in count / 4 * 4..count {
