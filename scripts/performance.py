@@ -62,7 +62,7 @@ def build_peer(name: str, flags: str) -> Path:
     target = ROOT / "target" / name
     command = ["cargo", "build", "--release", "--locked", "--target-dir", str(target)]
     environment = os.environ | {"RUSTFLAGS": flags}
-    subprocess.run(command, check=True, cwd=ROOT / "benches/llama-peer", env=environment)
+    subprocess.run(command, check=True, cwd=ROOT / "benches/.llama-peer", env=environment)
     return target / "release/llama-peer"
 
 
@@ -176,8 +176,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="runs, of which the median counts")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/ggml-torch")
-    parser.add_argument("--peer", type=Path, help="a build of benches/llama-peer for this processor")
-    parser.add_argument("--avx2-peer", type=Path, help="a default build of benches/llama-peer")
+    parser.add_argument("--peer", type=Path, help="a build of benches/.llama-peer for this processor")
+    parser.add_argument("--avx2-peer", type=Path, help="a default build of benches/.llama-peer")
     args = parser.parse_args()
     peers = args.peer, args.avx2_peer
     bench = Bench(args.binary, args.models, args.only, args.threads, args.rounds, *peers)
