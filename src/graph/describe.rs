@@ -5,14 +5,7 @@ use super::Op;
 impl Op {
     /// The op as a user would call it.
     pub fn describe(&self) -> String {
-        let variant = |text: String| {
-            text.split(|c: char| !c.is_alphanumeric()).next().unwrap_or_default().to_lowercase()
-        };
         match self {
-            Self::Unary(function) => variant(format!("{function:?}")),
-            Self::Binary(function) => variant(format!("{function:?}")),
-            Self::Compare(relation) => variant(format!("{relation:?}")),
-            Self::Reduce(reduction) => variant(format!("{reduction:?}")),
             Self::Random { normal: true } => "randn".into(),
             Self::Random { normal: false } => "rand".into(),
             Self::Softmax { log: true } => "log_softmax".into(),
@@ -20,7 +13,19 @@ impl Op {
             Self::Normalize { centered: false, .. } => "rms_norm".into(),
             Self::Scatter { add: true, .. } => "scatter_add".into(),
             Self::Concat { .. } => "cat".into(),
-            other => variant(format!("{other:?}")),
+            other => other.kernel_name(),
         }
+    }
+
+    /// The name of the variant, or of the function that it holds, in lower case.
+    pub(super) fn kernel_name(&self) -> String {
+        let text = match self {
+            Self::Unary(function) => format!("{function:?}"),
+            Self::Binary(function) => format!("{function:?}"),
+            Self::Compare(relation) => format!("{relation:?}"),
+            Self::Reduce(reduction) => format!("{reduction:?}"),
+            other => format!("{other:?}"),
+        };
+        text.to_lowercase().chars().take_while(char::is_ascii_alphanumeric).collect()
     }
 }

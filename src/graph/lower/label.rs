@@ -13,7 +13,7 @@ pub(super) fn label(steps: &[Step], step: &Step, role: &Role<'_>) -> String {
             let mut label = format!("matmul {:?} by {}", product.x.layout.sizes, weights.join(" "));
             let followers = [
                 product.projections.iter().any(|p| p.bias.is_some()).then(|| "bias".into()),
-                product.activation.map(|op| name(&op)),
+                product.activation.map(|op| Op::Unary(op).kernel_name()),
                 product.gated.then(|| "gate".into()),
                 product.residual.map(|_| "residual".into()),
             ];
@@ -28,21 +28,6 @@ pub(super) fn label(steps: &[Step], step: &Step, role: &Role<'_>) -> String {
         (_, Op::Attention { .. }) => {
             format!("attention {:?} to {}", step.inputs[0].layout.sizes, operand(&step.inputs[1]))
         }
-        (_, op) => {
-            let name = match op {
-                Op::Unary(op) => name(op),
-                Op::Binary(op) => name(op),
-                Op::Compare(op) => name(op),
-                Op::Reduce(op) => name(op),
-                op => name(op),
-            };
-            format!("{name} {:?}", step.sizes)
-        }
+        (_, op) => format!("{} {:?}", op.kernel_name(), step.sizes),
     }
-}
-
-/// The variant's name, in lower case.
-fn name(variant: &dyn std::fmt::Debug) -> String {
-    let text = format!("{variant:?}").to_lowercase();
-    text.chars().take_while(char::is_ascii_alphanumeric).collect()
 }
