@@ -18,6 +18,13 @@ pub(crate) struct Operand {
     pub layout: Layout,
 }
 
+impl Operand {
+    /// All of a node's value.
+    pub fn whole(node: Arc<Node>) -> Self {
+        Self { layout: Layout::dense(&node.sizes), node }
+    }
+}
+
 pub(crate) type Inputs = SmallVec<[Operand; 2]>;
 
 /// A dense value that is stored, or is still to be computed from its inputs.
@@ -87,7 +94,7 @@ impl Node {
             tracking,
             state: Mutex::new(state),
         };
-        Operand { node: Arc::new(node), layout: Layout::dense(sizes) }
+        Operand::whole(Arc::new(node))
     }
 
     pub fn numel(&self) -> usize {

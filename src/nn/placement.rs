@@ -1,6 +1,7 @@
 //! Putting a module's tensors on devices.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use super::Module;
 use super::derived::MemberMut;
@@ -14,11 +15,14 @@ pub(super) fn place(root: MemberMut<'_>, resolve: &dyn Fn(&str) -> Option<Backen
     for slot in slots(root) {
         let Some(backend) = resolve(&slot.key) else { continue };
         let key = (slot.tensor.identity(), backend.name().to_owned());
-        if !moved.contains_key(&key) {
-            let sent = slot.tensor.sent_to(&backend)?.requires_grad_(slot.tensor.requires_grad());
-            moved.insert((slot.tensor.identity(), key.1.clone()), sent);
-        }
-        *slot.tensor = moved[&key].clone();
+        let sent = match moved.entry(key) {
+            Entry::Occupied(earlier) => earlier.into_mut(),
+            Entry::Vacant(first) => {
+                let sent = slot.tensor.sent_to(&backend)?;
+                first.insert(sent.requires_grad_(slot.tensor.requires_grad()))
+            }
+        };
+        *slot.tensor = sent.clone();
     }
     Ok(())
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::{Context, Tensor};
 use crate::graph::{Node, Op, Operand, Request, pending_nodes};
-use crate::layout::Layout;
 use crate::{DType, Error, Result};
 
 /// The worst kind of value in a tensor.
@@ -34,7 +33,7 @@ impl Context {
                 }
             }
             self.executor().evaluate(&[&node], request)?;
-            let whole = Operand { node: node.clone(), layout: Layout::dense(&node.sizes) };
+            let whole = Operand::whole(node.clone());
             let health = if node.op == Op::Zeros { Health::Finite } else { self.health(&whole)? };
             let fault = match inherited {
                 _ if health == Health::Finite => None,

@@ -4,8 +4,7 @@ use std::sync::{Arc, Weak};
 
 use super::{Context, Tensor, must};
 use crate::backend::{Backend, BackendBuffer, BufferUsage, Storage, lock};
-use crate::graph::{Node, Operand};
-use crate::layout::Layout;
+use crate::graph::Operand;
 use crate::{Error, Result};
 
 impl Tensor {
@@ -34,7 +33,7 @@ impl Tensor {
         let (dtype, bytes) = (whole.dtype(), whole.bytes()?);
         let storage = Storage::copy_on(backend, dtype, self.sizes(), &bytes)?;
         bytes.release();
-        Ok(self.context.stored(dtype, self.sizes(), storage).requires_grad_(self.requires_grad()))
+        Ok(self.context.stored(dtype, self.sizes(), storage))
     }
 
     /// Computes the value and moves it into `buffer`, for all clones and views of this tensor.
@@ -96,10 +95,7 @@ impl BackendBuffer {
         let no_evaluation = context.scheduler().executor();
         let nodes: Vec<_> = lock(context.leaves()).iter().filter_map(Weak::upgrade).collect();
         drop(no_evaluation);
-        let tensor = |node: Arc<Node>| {
-            let layout = Layout::dense(&node.sizes);
-            Tensor { view: Operand { node, layout }, context: context.clone() }
-        };
+        let tensor = |node| Tensor { view: Operand::whole(node), context: context.clone() };
         let tensors: Vec<_> = nodes.into_iter().map(tensor).filter(|x| !x.is_assigned()).collect();
         Self::for_tensors(backend, &tensors, usage)
     }

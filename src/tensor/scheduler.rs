@@ -8,7 +8,6 @@ use std::thread::JoinHandle;
 use super::{Context, Tensor};
 use crate::backend::{Backend, CancelToken, GraphInfo, Scheduler, lock};
 use crate::graph::{Executor, Node, Operand, Request, pending_nodes};
-use crate::layout::Layout;
 use crate::{Error, Result};
 
 /// Runs a [`Context`]'s graphs on a list of backends. Every evaluation goes through it.
@@ -179,8 +178,8 @@ fn show_ops(roots: &[&Arc<Node>], context: &Context, callback: &Callback) -> Res
     }
     let _done = Done;
     let show = |node: Arc<Node>| {
-        let (name, layout) = (node.op.describe(), Layout::dense(&node.sizes));
-        callback(&name, &Tensor { view: Operand { node, layout }, context: context.clone() })
+        let name = node.op.describe();
+        callback(&name, &Tensor { view: Operand::whole(node), context: context.clone() })
     };
     if pending_nodes(roots).into_iter().all(show) { Ok(()) } else { Err(Error::Cancelled) }
 }
