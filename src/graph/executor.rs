@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Node;
 use super::lower::{Output, Slot, Wiring, lower};
-use super::program::{Program, Step, pending_nodes};
+use super::program::{Program, pending_nodes};
 use crate::backend::{CancelToken, GraphInfo, Scheduler, Storage, Timings};
 use crate::{Error, Result};
 
@@ -22,7 +22,8 @@ pub(crate) struct Executor {
 }
 
 struct Plan {
-    steps: Vec<Step>,
+    /// It has nodes only during a run.
+    program: Program,
     wiring: Wiring,
 }
 
@@ -69,18 +70,18 @@ impl Executor {
             if request.cancel.is_some_and(CancelToken::is_cancelled) {
                 return Err(Error::Cancelled);
             }
-            let backends = self.scheduler.backends();
-            let mut program = Program::new(pending.by_ref().take(NODES_PER_RUN), backends)?;
-            if request.to_host && backends.len() > 1 {
-                for (step, node) in program.steps.iter_mut().zip(&program.nodes) {
-                    if roots.iter().any(|root| Arc::ptr_eq(root, node)) {
-                        step.kept_on = step.kept_on.and(Some(backends.len() - 1));
-                    }
+            let (mut nodes, backends) =
+                (pending.by_ref().take(NODES_PER_RUN).collect(), self.scheduler.backends());
+            let to_host = if request.to_host { roots } else { &[] };
+            let last = self.plan.as_mut().map(|plan| &mut plan.program);
+            if !last.is_some_and(|last| last.refill(&mut nodes, backends, to_host)) {
+                let program = Program::new(nodes, backends, to_host)?;
+                if program.steps.is_empty() {
+                    continue;
                 }
+                self.adopt(program)?;
             }
-            if !program.steps.is_empty() {
-                self.run(program, request.cancel)?;
-            }
+            self.run(request.cancel)?;
         }
         Ok(())
     }
@@ -92,10 +93,9 @@ impl Executor {
             let reason = format!("a graph of over {NODES_PER_RUN} ops is planned as it runs");
             return Err(Error::InvalidArgument(reason));
         }
-        let Program { steps, nodes } =
-            Program::new(pending.into_iter(), self.scheduler.backends())?;
-        if !steps.is_empty() {
-            self.plan = Some(self.load(steps, &nodes)?.0);
+        let program = Program::new(pending, self.scheduler.backends(), &[])?;
+        if !program.steps.is_empty() {
+            self.load(program)?.program.nodes.clear();
             if let Some(info) = self.describe() {
                 return Ok(info);
             }
@@ -106,7 +106,7 @@ impl Executor {
     /// For each write of the last plan, whether it was in place.
     #[cfg(test)]
     pub fn writes(&self) -> Vec<bool> {
-        let steps = self.plan.iter().flat_map(|plan| &plan.steps);
+        let steps = self.plan.iter().flat_map(|plan| &plan.program.steps);
         let writes = steps.filter(|step| matches!(step.op, super::Op::Scatter { .. }));
         writes.map(|step| step.in_place).collect()
     }
@@ -115,32 +115,32 @@ impl Executor {
         self.scheduler.describe()
     }
 
-    fn load(&mut self, steps: Vec<Step>, nodes: &[Arc<Node>]) -> Result<(Plan, Vec<Storage>)> {
+    fn load(&mut self, program: Program) -> Result<&mut Plan> {
         self.plan = None;
-        let (graph, wiring) = lower(&steps, &self.scheduler)?;
-        let slots = storages(&wiring.slots, nodes)?;
-        self.scheduler.load(graph, &slots)?;
+        let (graph, wiring) = lower(&program.steps, &self.scheduler)?;
+        self.scheduler.load(graph, &storages(&wiring.slots, &program.nodes)?)?;
         #[cfg(test)]
         (self.plans_made += 1);
-        Ok((Plan { steps, wiring }, slots))
+        Ok(self.plan.insert(Plan { program, wiring }))
     }
 
-    fn run(
-        &mut self,
-        Program { steps, nodes }: Program,
-        cancel: Option<&CancelToken>,
-    ) -> Result<()> {
-        let (plan, slots) = match self.plan.take().filter(|plan| plan.steps == steps) {
-            Some(plan) => {
-                let slots = storages(&plan.wiring.slots, &nodes)?;
-                (plan, slots)
-            }
-            None => self.load(steps, &nodes)?,
-        };
-        let plan = self.plan.insert(plan);
+    fn adopt(&mut self, program: Program) -> Result<()> {
+        match self.plan.as_mut().filter(|plan| plan.program.steps == program.steps) {
+            Some(plan) => plan.program.nodes = program.nodes,
+            None => _ = self.load(program)?,
+        }
+        Ok(())
+    }
+
+    /// Runs the plan on its nodes, and lets go of them.
+    fn run(&mut self, cancel: Option<&CancelToken>) -> Result<()> {
+        let Some(plan) = &mut self.plan else { unreachable!("no plan is loaded") };
+        let nodes = std::mem::take(&mut plan.program.nodes);
+        let slots = storages(&plan.wiring.slots, &nodes)?;
         if !self.scheduler.run(&slots, cancel)? {
-            let steps = std::mem::take(&mut plan.steps);
-            return self.run(Program { steps, nodes }, cancel);
+            let steps = std::mem::take(&mut plan.program.steps);
+            self.load(Program { steps, nodes })?;
+            return self.run(cancel);
         }
         let fetch = |&(step, output): &(usize, Output)| match output {
             Output::Slot(slot) => Ok(slots[slot].clone()),

@@ -147,19 +147,24 @@ impl Node {
         drop(inputs);
     }
 
-    fn take_inputs(&mut self) -> Inputs {
-        std::mem::take(&mut self.state.get_mut().unwrap_or_else(PoisonError::into_inner).inputs)
+    fn release_inputs(&mut self, to: &mut SmallVec<[Arc<Self>; 8]>) {
+        let inputs = &mut self.state.get_mut().unwrap_or_else(PoisonError::into_inner).inputs;
+        while let Some(Operand { node, .. }) = inputs.pop() {
+            to.push(node);
+        }
     }
 }
 
 impl Drop for Node {
     /// Loops, since a long chain would overflow the stack if each node dropped the next.
     fn drop(&mut self) {
-        let mut orphans: SmallVec<[Arc<Node>; 8]> =
-            self.take_inputs().into_iter().map(|input| input.node).collect();
-        while let Some(node) = orphans.pop() {
-            if let Some(mut node) = Arc::into_inner(node) {
-                orphans.extend(node.take_inputs().into_iter().map(|input| input.node));
+        let mut inputs = SmallVec::new();
+        self.release_inputs(&mut inputs);
+        while let Some(mut input) = inputs.pop() {
+            if Arc::strong_count(&input) == 1
+                && let Some(orphan) = Arc::get_mut(&mut input)
+            {
+                orphan.release_inputs(&mut inputs);
             }
         }
     }

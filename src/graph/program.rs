@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::placement::Placement;
-use super::{Node, Op};
+use super::{Node, Op, Operand};
 use crate::backend::{Backend, Storage};
 use crate::layout::{Dims, Layout};
 use crate::{DType, Result};
@@ -22,6 +22,8 @@ pub(super) struct Step {
     pub uses: usize,
     /// The position of its backend in the scheduler's list.
     pub device: usize,
+    /// The backend that the user chose for it.
+    pub pinned: Option<usize>,
     /// For a result that must outlive the run, the device to leave it on.
     pub kept_on: Option<usize>,
     /// Whether it may overwrite its first input, which nothing else can see.
@@ -66,10 +68,12 @@ pub(crate) fn pending_nodes(roots: &[&Arc<Node>]) -> Vec<Arc<Node>> {
 }
 
 impl Program {
-    /// `nodes` come from [`pending_nodes`], and all that came before them have been run.
+    /// `nodes` come from [`pending_nodes`], and all that came before them have been run. The values
+    /// of `to_host` are left on the CPU.
     pub fn new(
-        nodes: impl ExactSizeIterator<Item = Arc<Node>>,
+        nodes: Vec<Arc<Node>>,
         backends: &[Backend],
+        to_host: &[&Arc<Node>],
     ) -> Result<Self> {
         let room = 2 * nodes.len();
         let mut program = Self { steps: Vec::with_capacity(room), nodes: Vec::with_capacity(room) };
@@ -107,13 +111,77 @@ impl Program {
             drop(state);
             positions.insert(node.serial, program.steps.len());
             let cpu = backends.len() - 1;
-            program.steps.push(Step { op: node.op.clone(), inputs, ..Step::stored(&node, cpu) });
+            program.steps.push(Step {
+                op: node.op.clone(),
+                inputs,
+                pinned,
+                ..Step::stored(&node, cpu)
+            });
             program.nodes.push(node);
             placement.place_last(&mut program.steps, pinned);
         }
         zeros.into_iter().try_for_each(|node| fill_with_zeros(&node, None, backends))?;
-        program.find_what_outlives_the_run();
+        for at in 0..program.steps.len() {
+            let fate = program.fate(at, backends, to_host);
+            (program.steps[at].kept_on, program.steps[at].in_place) = fate;
+        }
         Ok(program)
+    }
+
+    /// Takes `pending` as its nodes if its steps compute them, and says so.
+    ///
+    /// That holds for token after token, and checking costs much less than [`new`](Self::new).
+    pub fn refill(
+        &mut self,
+        pending: &mut Vec<Arc<Node>>,
+        backends: &[Backend],
+        to_host: &[&Arc<Node>],
+    ) -> bool {
+        let mut rest = std::mem::take(pending).into_iter();
+        let fits = rest.all(|node| {
+            let fits = self.expects(&node, backends);
+            self.nodes.push(node);
+            fits
+        });
+        let same_fate = |(at, step): (usize, &Step)| {
+            self.fate(at, backends, to_host) == (step.kept_on, step.in_place)
+        };
+        if fits
+            && self.nodes.len() == self.steps.len()
+            && self.steps.iter().enumerate().all(same_fate)
+        {
+            return true;
+        }
+        pending.extend(self.nodes.drain(..).filter(|node| node.is_pending()).chain(rest));
+        false
+    }
+
+    /// Whether `node` is the next to compute. Adds the stored values that it is the first to read.
+    fn expects(&mut self, node: &Node, backends: &[Backend]) -> bool {
+        let Self { steps, nodes } = self;
+        let Some(at) = (nodes.len()..steps.len()).find(|&at| steps[at].op != Op::Stored) else {
+            return false;
+        };
+        let (step, state) = (&steps[at], node.state());
+        let is_like =
+            |step: &Step, node: &Node| step.dtype == node.dtype && step.sizes == node.sizes;
+        let mut reads = |edge: &Edge, input: &Operand| {
+            let source = &steps[edge.step];
+            if let Some(known) = nodes.get(edge.step) {
+                return Arc::ptr_eq(known, &input.node);
+            }
+            let place = input.node.state().value.as_ref().map(|value| place(value, backends));
+            let fits =
+                place == Some((source.device, source.address)) && is_like(source, &input.node);
+            nodes.extend(fits.then(|| input.node.clone()));
+            fits
+        };
+        state.value.is_none()
+            && (&step.op, step.pinned, step.inputs.len())
+                == (&node.op, state.pinned, state.inputs.len())
+            && is_like(step, node)
+            && (step.inputs.iter().zip(&state.inputs))
+                .all(|(edge, input)| edge.layout == input.layout && reads(edge, input))
     }
 
     fn device_of(&self, step: usize) -> usize {
@@ -123,23 +191,30 @@ impl Program {
     fn push_stored(&mut self, node: &Arc<Node>, backends: &[Backend]) -> usize {
         let state = node.state();
         let value = state.value.as_ref().expect("what a later node needs is kept");
-        let device = home(value, backends);
-        let step = Step::stored(node, device.unwrap_or(backends.len() - 1));
-        self.steps.push(Step { address: device.map(|_| value.address()), ..step });
+        let (device, address) = place(value, backends);
+        self.steps.push(Step { address, ..Step::stored(node, device) });
         self.nodes.push(node.clone());
         self.steps.len() - 1
     }
 
-    fn find_what_outlives_the_run(&mut self) {
-        for at in 0..self.steps.len() {
-            let step = &self.steps[at];
-            let kept_on = (step.op != Op::Stored && self.is_held(at)).then_some(step.device);
-            // Writing the same values again is harmless, so a failed run can be repeated. Adding
-            // them again is not.
-            let in_place =
-                matches!(step.op, Op::Scatter { add: false, .. }) && self.is_spare(&step.inputs[0]);
-            (self.steps[at].kept_on, self.steps[at].in_place) = (kept_on, in_place);
-        }
+    /// What [`Step::kept_on`] and [`Step::in_place`] must be.
+    fn fate(
+        &self,
+        at: usize,
+        backends: &[Backend],
+        to_host: &[&Arc<Node>],
+    ) -> (Option<usize>, bool) {
+        let step = &self.steps[at];
+        let kept_on = (step.op != Op::Stored && self.is_held(at)).then(|| {
+            let cpu = backends.len() - 1;
+            let is_wanted = |root: &&Arc<Node>| Arc::ptr_eq(root, &self.nodes[at]);
+            if step.device != cpu && to_host.iter().any(is_wanted) { cpu } else { step.device }
+        });
+        // Writing the same values again is harmless, so a failed run can be repeated. Adding them
+        // again is not.
+        let in_place =
+            matches!(step.op, Op::Scatter { add: false, .. }) && self.is_spare(&step.inputs[0]);
+        (kept_on, in_place)
     }
 
     /// Whether the node has references beyond this program's own and its edges.
@@ -165,6 +240,11 @@ fn home(value: &Storage, backends: &[Backend]) -> Option<usize> {
     backends.iter().position(|backend| backend == home)
 }
 
+/// The [`Step::device`] and the [`Step::address`] of a stored value.
+fn place(value: &Storage, backends: &[Backend]) -> (usize, Option<[usize; 2]>) {
+    home(value, backends).map_or((backends.len() - 1, None), |at| (at, Some(value.address())))
+}
+
 /// Gives a node of zeros its value, if it has none: where it is pinned, or else on `device`.
 fn fill_with_zeros(node: &Node, device: Option<usize>, backends: &[Backend]) -> Result<()> {
     if node.is_pending() {
@@ -183,6 +263,7 @@ impl Step {
             inputs: SmallVec::new(),
             uses: 0,
             device,
+            pinned: None,
             kept_on: None,
             in_place: false,
             address: None,

@@ -283,6 +283,35 @@ fn graphs_of_one_size_but_other_wiring_do_not_share_a_plan() {
 }
 
 #[test]
+fn a_plan_is_not_reused_when_inputs_merge_or_a_value_is_held() {
+    for (ctx, device) in every_target() {
+        let [a, b] = [2.0, 3.0].map(|value| ctx.full((2, 2), value).to_device(&device));
+        ctx.eval([&a, &b]).unwrap();
+        for _ in 0..2 {
+            assert_eq!(values(&(&a * &b + &a)), [8.0; 4]);
+            assert_eq!(values(&(&b * &b + &b)), [12.0; 4]);
+            assert_eq!(values(&(&b * &b + &b)), [12.0; 4]);
+            assert_eq!(values(&(&a * &b + &a)), [8.0; 4]);
+            let held = &a * &b;
+            assert_eq!(values(&(&held + &a)), [8.0; 4]);
+            assert_eq!(values(&held), [6.0; 4]);
+        }
+
+        // The first two writes may be in place, and the third must leave `before` alone.
+        let (row, mut table) = (ctx.tensor(&[1], 1).unwrap(), &a + &b);
+        ctx.eval([&table]).unwrap();
+        let mut before = None;
+        for (round, source) in [&a, &b, &a].into_iter().enumerate() {
+            before = (round == 2).then(|| table.clone());
+            table = table.set_rows(&row, &source.narrow(0, 0, 1));
+            table.eval().unwrap();
+        }
+        assert_eq!(values(&before.unwrap()), [5.0, 5.0, 3.0, 3.0]);
+        assert_eq!(values(&table), [5.0, 5.0, 2.0, 2.0]);
+    }
+}
+
+#[test]
 fn a_bad_index_is_an_error_and_the_context_goes_on() {
     for (ctx, device) in every_target() {
         let table = ctx.ones((4, 8)).to_device(&device);
