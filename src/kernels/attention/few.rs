@@ -7,12 +7,14 @@ use super::{BLOCK, Job, Query, normalizer};
 use crate::Result;
 use crate::backend::Workers;
 use crate::kernels::simd::tiles::{Dots, Product, Rows, widen};
-use crate::kernels::simd::{Disjoint, Element, Scratch, Simd, try_for_each};
+use crate::kernels::simd::{Disjoint, Element, Scratch, Simd, prefetch_all, try_for_each};
 
 /// A cache is not split into runs shorter than this.
 const SHORTEST_RUN: usize = 2 * BLOCK;
+/// The keys and values that are fetched before they are needed.
+const AHEAD: usize = 32;
 /// Less work than this, in multiply-adds, is not worth another thread.
-const SMALL_JOB: usize = 1 << 15;
+const SMALL_JOB: usize = 1 << 12;
 
 pub(super) fn attend<S: Simd, E: Element>(
     simd: S,
@@ -86,6 +88,10 @@ fn scan<S: Simd, E: Element>(
     keys: Range<usize>,
     states: &mut [f32],
 ) -> Result<()> {
+    let [k, v] = job.keys_and_values::<E>(first);
+    for (cache, width) in [(k, job.dim), (v, job.value_dim)] {
+        keys.clone().take(AHEAD).for_each(|key| prefetch_all(cache.row(key, width)));
+    }
     let (rows, step) = (job.group, state_len::<S>(job));
     let vectors = job.value_dim.div_ceil(S::LANES);
     let width = vectors * S::LANES;
@@ -100,18 +106,18 @@ fn scan<S: Simd, E: Element>(
     states.fill(0.0);
     states.chunks_exact_mut(step).for_each(|state| state[step - 1] = f32::MIN);
 
-    let [k, v] = job.keys_and_values::<E>(first);
     for start in keys.clone().step_by(BLOCK) {
         let count = BLOCK.min(keys.end - start);
         let (a, b) = (Rows::new(queries, job.dim), k.skip(start));
-        Dots { a, b, rows, columns: count, depth: job.dim, ahead: 32 }.write(simd, scores, BLOCK);
+        Dots { a, b, rows, columns: count, depth: job.dim, ahead: AHEAD }
+            .write(simd, scores, BLOCK);
         for (row, state) in states.chunks_exact_mut(step).enumerate() {
             let scores = &mut scores[row * BLOCK..][..count.next_multiple_of(S::LANES)];
             weigh(simd, job, head(row), start..start + count, scores, state);
         }
         let (a, b, depth) = (Rows::new(scores, BLOCK).matrix(), v.skip(start), count);
         if padded.is_empty() {
-            Product { a, b, rows, depth, vectors, accumulate: true, ahead: 32 }
+            Product { a, b, rows, depth, vectors, accumulate: true, ahead: AHEAD }
                 .write(simd, states, step);
         } else {
             widen(simd, b, [count, job.value_dim], padded, width);
