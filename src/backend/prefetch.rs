@@ -13,6 +13,12 @@ pub(crate) fn prefetch_far<T>(base: *const T, bytes: usize) {
     request::<2>(base.cast::<i8>().wrapping_add(bytes));
 }
 
+/// Asks for all of a short slice, whose lines then arrive together and not one after another.
+#[inline(always)]
+pub(crate) fn prefetch_all<T>(values: &[T]) {
+    (0..size_of_val(values)).step_by(64).for_each(|bytes| prefetch_far(values.as_ptr(), bytes));
+}
+
 #[inline(always)]
 fn request<const LOCALITY: i32>(address: *const i8) {
     #[cfg(target_arch = "x86_64")]

@@ -5,7 +5,7 @@
 //! keeps a busy machine merely slower.
 
 use std::any::Any;
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -13,10 +13,16 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// Spins before each yield: about a microsecond.
-const SPINS: usize = 32;
+use super::readahead;
+
+/// Spins before each yield: about ten microseconds, which outlasts a small op.
+const SPINS: usize = 512;
 
 type Task<'a> = dyn Fn(usize) + Sync + 'a;
+
+thread_local! {
+    static SEAT: Cell<usize> = const { Cell::new(0) };
+}
 
 /// A pool of `threads - 1` threads beside the caller, started on first use.
 pub(crate) struct Workers {
@@ -95,6 +101,11 @@ impl Workers {
         self.threads
     }
 
+    /// The calling thread's number in its pool, or 0 outside one.
+    pub fn seat() -> usize {
+        SEAT.get()
+    }
+
     /// Runs `task(0..count)`, claimed in ascending order, and returns when all are done.
     ///
     /// One task, or a call from inside a task, runs on the calling thread alone.
@@ -165,9 +176,10 @@ impl Workers {
 
     /// A thread that cannot be started is left out: the others do its share.
     fn spawn(&self) -> Vec<JoinHandle<()>> {
-        let spawn_one = |_| {
+        let spawn_one = |seat| {
             let (shared, on_start) = (self.shared.clone(), self.on_start.clone());
             let serve = move || {
+                SEAT.set(seat);
                 on_start.inspect(|first| first());
                 shared.serve();
             };
@@ -207,7 +219,9 @@ impl Shared {
                     || self.paused.load(Relaxed)
                     || idle_since.elapsed() >= self.poll
             };
-            wait_until(|| called() || tired());
+            while !spin_until(called) && !tired() {
+                thread::yield_now();
+            }
             if !called() || self.assisted.load(Relaxed) {
                 self.sleepers.fetch_add(1, SeqCst);
                 if !called() || self.assisted.load(Relaxed) {
@@ -220,15 +234,20 @@ impl Shared {
 }
 
 fn wait_until(done: impl Fn() -> bool) {
-    loop {
-        for _ in 0..SPINS {
-            if done() {
-                return;
-            }
-            std::hint::spin_loop();
-        }
+    while !spin_until(&done) {
         thread::yield_now();
     }
+}
+
+/// Waits a little, and says whether that was enough.
+fn spin_until(done: impl Fn() -> bool) -> bool {
+    (0..SPINS).any(|_| {
+        let is_done = done();
+        if !is_done && !readahead::advance() {
+            std::hint::spin_loop();
+        }
+        is_done
+    })
 }
 
 impl Drop for Workers {

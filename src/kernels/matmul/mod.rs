@@ -23,8 +23,9 @@ pub(crate) use self::activation::{Activation, activation};
 use self::groups::{Group, Packing, Rows};
 use self::tile::{Lookahead, Tile};
 use super::simd::tiles::Matrix;
-use super::simd::{Disjoint, Element, IntSimd, Scratch, share_out};
+use super::simd::{Disjoint, Element, IntSimd, Scratch, share_out_runs};
 use super::{Cpu, Isa, Level, View};
+use crate::backend::Reads;
 use crate::{DType, Result};
 
 /// The columns of a task: whole panels of every kernel.
@@ -94,6 +95,8 @@ struct Span {
     projection: usize,
     first: usize,
     len: usize,
+    /// The distance between their rows while they are computed.
+    step: usize,
     /// Where they start in the output, and how far apart their rows are there.
     destination: usize,
     width: usize,
@@ -108,7 +111,17 @@ struct Job<'a, S> {
     packing: Packing,
     /// The most columns of a task.
     span_len: usize,
+    /// The most tasks that a thread takes as one.
+    joined_spans: usize,
     out: Disjoint<'a>,
+}
+
+/// What a thread keeps from one task to the next.
+#[derive(Default)]
+struct Thread {
+    reads: Reads,
+    #[cfg(target_arch = "x86_64")]
+    token: single::Token,
 }
 
 /// The size and the stride of the dimension `back` places before the last.
@@ -157,10 +170,11 @@ fn multiply<S: IntSimd>(
 
     let threads = if out.len().saturating_mul(depth) < SMALL_JOB { 1 } else { workers.threads() };
     let tasks_of_width = (rows.len() / usual) * width.div_ceil(TASK_COLUMNS);
-    let span_len = match method {
-        Method::Columns => width.div_ceil(threads).next_multiple_of(TASK_COLUMNS).min(1536),
-        _ if usual <= quantized::FEW_TOKENS && tasks_of_width < 16 * threads => 32,
-        _ => TASK_COLUMNS,
+    let (span_len, joined_spans) = match method {
+        Method::Columns => (width.div_ceil(threads).next_multiple_of(TASK_COLUMNS).min(1536), 1),
+        // Such tasks take microseconds, so they must be both few and even.
+        _ if usual <= quantized::FEW_TOKENS => (32, 8),
+        _ => (TASK_COLUMNS, 1),
     };
     // Narrow results are shared out by tokens instead.
     let cuts = if threads == 1 { 1 } else { (4 * threads).div_ceil(tasks_of_width) };
@@ -168,7 +182,7 @@ fn multiply<S: IntSimd>(
     let most_tokens = if cuts == 1 { GROUP_TOKENS } else { most_tokens };
 
     let out = Disjoint::new(out);
-    let job = Job { simd, cpu, args, rows, method, packing, span_len, out };
+    let job = Job { simd, cpu, args, rows, method, packing, span_len, joined_spans, out };
     let mut groups = job.rows.groups(most_tokens).peekable();
     while groups.peek().is_some() {
         let (mut round, mut floats) = (SmallVec::<[Group; 8]>::new(), 0);
@@ -191,23 +205,31 @@ impl<S: IntSimd> Job<'_, S> {
     fn run(&self, threads: usize, groups: &[Group], packed: &[f32]) -> Result<()> {
         let spans = self.spans().map(|(_, count)| count).sum::<usize>();
         let most_tokens = groups.iter().map(|group| group.len).max().unwrap_or(0);
-        share_out(self.cpu.workers, threads, groups.len() * spans, &|tasks| {
-            let len = most_tokens * self.span_len;
+        let tasks = [groups.len() * spans, self.joined_spans];
+        share_out_runs(self.cpu.workers, threads, tasks, &|runs| {
+            let len = most_tokens * self.span_len * self.joined_spans;
             let lens = [len, if self.args.gated { len } else { 0 }];
             let mut scratch = Scratch::with_parts(&lens)?;
             let [first, second] = scratch.parts(lens);
-            for task in tasks {
-                let (group, span) = (&groups[task / spans], self.span(task % spans));
-                let first = &mut first[..group.len * self.span_len];
-                self.compute(group, span, packed, first)?;
-                if let (Some(activation), 0) = (self.args.activation, span.projection) {
-                    activation(self.cpu.isa, first);
+            let mut thread = Thread::default();
+            for mut run in runs {
+                while !run.is_empty() {
+                    let (group, span) =
+                        (&groups[run.start / spans], self.span(run.start % spans, run.len()));
+                    run.start += span.step / self.span_len;
+                    let first = &mut first[..group.len * span.step];
+                    self.compute(&mut thread, group, span, packed, first)?;
+                    if let (Some(activation), 0) = (self.args.activation, span.projection) {
+                        activation(self.cpu.isa, first);
+                    }
+                    if self.args.gated {
+                        let span = Span { projection: 1, ..span };
+                        self.compute(&mut thread, group, span, packed, second)?;
+                    }
+                    self.store(group, span, first, second);
                 }
-                if self.args.gated {
-                    self.compute(group, Span { projection: 1, ..span }, packed, second)?;
-                }
-                self.store(group, span, first, second);
             }
+            thread.reads.remember(self.args.projections[0].w.data.as_ptr());
             Ok(())
         })
     }
@@ -219,16 +241,18 @@ impl<S: IntSimd> Job<'_, S> {
         lens.map(|len| (len, len.div_ceil(self.span_len)))
     }
 
-    fn span(&self, mut number: usize) -> Span {
+    /// Joins up to `most` spans of one projection, from the one of this `number` on.
+    fn span(&self, mut number: usize, most: usize) -> Span {
         let mut start = 0;
         for (projection, (columns, count)) in self.spans().enumerate() {
             if number < count {
                 let first = number * self.span_len;
-                let len = self.span_len.min(columns - first);
+                let len = (most * self.span_len).min(columns - first);
                 return Span {
                     projection,
                     first,
                     len,
+                    step: len.next_multiple_of(self.span_len),
                     destination: start * self.rows.len() + first,
                     width: columns,
                 };
@@ -238,8 +262,15 @@ impl<S: IntSimd> Job<'_, S> {
         unreachable!("tasks are numbered by their spans")
     }
 
-    /// Writes the product and the bias to rows of `out` that are `span_len` apart.
-    fn compute(&self, group: &Group, span: Span, packed: &[f32], out: &mut [f32]) -> Result<()> {
+    /// Writes the product and the bias to rows of `out` that are `span.step` apart.
+    fn compute(
+        &self,
+        thread: &mut Thread,
+        group: &Group,
+        span: Span,
+        packed: &[f32],
+        out: &mut [f32],
+    ) -> Result<()> {
         let Projection { w, bias } = self.args.projections[span.projection];
         let ((depth, _), (_, row_step)) = (dim(w, 0), dim(w, 1));
         let start = w.layout.locate_in(w.layout.rank() - 2, group.matrix) + span.first * row_step;
@@ -249,8 +280,13 @@ impl<S: IntSimd> Job<'_, S> {
             tokens: group.len,
             columns: span.len,
             depth,
-            step: self.span_len,
+            step: span.step,
         };
+        if group.len <= quantized::FEW_TOKENS && row_step == depth {
+            thread
+                .reads
+                .note(w.data[w.dtype.bytes(start)..].as_ptr(), w.dtype.bytes(span.len * depth));
+        }
         match w.dtype {
             DType::F32 if self.method == Method::Columns => {
                 float::by_columns(self.simd, matrix(w, start), tile, out);
@@ -261,14 +297,20 @@ impl<S: IntSimd> Job<'_, S> {
             dtype => {
                 assert!(self.method == Method::Rounded, "float and quantized siblings");
                 let (weights, step) = (&w.data[dtype.bytes(start)..], dtype.bytes(row_step));
-                quantized::multiply(self.simd, dtype, weights, step, tile, out)?;
+                let general = |out| quantized::multiply(self.simd, dtype, weights, step, tile, out);
+                #[cfg(target_arch = "x86_64")]
+                if !thread.token.multiply(self.simd, dtype, weights, step, tile, out)? {
+                    general(out)?;
+                }
+                #[cfg(not(target_arch = "x86_64"))]
+                general(out)?;
             }
         }
         if let Some(bias) = bias {
             self.simd.run(
                 #[inline(always)]
                 || {
-                    for row in out.chunks_mut(self.span_len).take(group.len) {
+                    for row in out.chunks_mut(span.step).take(group.len) {
                         add(&mut row[..span.len], &bias[span.first..]);
                     }
                 },
@@ -300,9 +342,9 @@ impl<S: IntSimd> Job<'_, S> {
                     let at = self.rows.row(group, token) * span.width + span.destination;
                     // SAFETY: a row is in one group, and a group's spans do not overlap.
                     let out = unsafe { self.out.slice(at, span.len) };
-                    let values = &first[token * self.span_len..][..span.len];
+                    let values = &first[token * span.step..][..span.len];
                     if self.args.gated {
-                        let factors = &second[token * self.span_len..];
+                        let factors = &second[token * span.step..];
                         for ((to, value), factor) in out.iter_mut().zip(values).zip(factors) {
                             *to = value * factor;
                         }

@@ -37,12 +37,6 @@ pub(super) fn multiply<S: IntSimd>(
     tile: &Tile<'_>,
     out: &mut [f32],
 ) -> Result<()> {
-    #[cfg(target_arch = "x86_64")]
-    if let Some(wide) = simd.as_avx512()
-        && let Some(outcome) = super::single::multiply(wide, dtype, weights, step, tile, out)
-    {
-        return outcome;
-    }
     let kernel = match dtype {
         DType::Q8_0 => whole_vectors::<S, Q8_0>,
         DType::Q4_0 => whole_vectors::<S, Q4_0>,
@@ -83,9 +77,8 @@ fn whole_vectors<S: IntSimd, F: Format>(
         if tile.tokens > FEW_TOKENS {
             return by_panels::<S, F>(source, tile, out);
         }
-        let stream = if tile.tokens == 1 { stream::<S, F, true> } else { stream::<S, F, false> };
         for column in (0..tile.columns).step_by(S::LANES) {
-            stream(
+            stream::<S, F>(
                 Source { start: source.start.add(column * step), ..source },
                 tile,
                 &mut out[column..],
@@ -122,11 +115,7 @@ unsafe fn unpack<S: IntSimd, F: Format>(
 }
 
 /// One vector of columns for a few tokens, while the next rows are fetched in the order of memory.
-unsafe fn stream<S: IntSimd, F: Format, const ONE: bool>(
-    rows: Source<S>,
-    tile: &Tile<'_>,
-    out: &mut [f32],
-) {
+unsafe fn stream<S: IntSimd, F: Format>(rows: Source<S>, tile: &Tile<'_>, out: &mut [f32]) {
     let simd = rows.simd;
     simd.run(
         #[inline(always)]
@@ -134,7 +123,7 @@ unsafe fn stream<S: IntSimd, F: Format, const ONE: bool>(
             let pace = S::LANES * F::DTYPE.type_size() * 32 / F::DTYPE.block_size();
             let mut ahead = Stream::after(rows.start, S::LANES * rows.step);
             let (mut sums, blocks) = ([[simd.zero()]; FEW_TOKENS], tile.depth / 32);
-            let count = if ONE { 1 } else { tile.tokens.min(FEW_TOKENS) };
+            let count = tile.tokens.min(FEW_TOKENS);
             for chunk in 0..blocks.div_ceil(CHUNK) {
                 let tokens = &activations(tile, chunk)[..count];
                 // SAFETY: the caller vouches for `tile.depth` weights of each row.

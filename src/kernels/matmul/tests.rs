@@ -171,6 +171,24 @@ fn quantized_weights_match_dequantized_f64_arithmetic() {
 }
 
 #[test]
+fn one_token_matches_dequantized_f64_arithmetic_at_any_depth() {
+    let rng = &mut rng(5);
+    for round in 0..120 {
+        let dtypes = [QUANTIZED[round % 6], *QUANTIZED.choose(rng).unwrap()];
+        let block = dtypes[0].block_size().max(dtypes[1].block_size());
+        let (depth, columns) =
+            (block * rng.random_range(1..=768 / block), rng.random_range(1..700));
+        let mut x = Operand::random(rng, DType::F32, &[1, 1, depth], true);
+        make_exact_in_bytes(&mut x);
+        let [first, second] =
+            dtypes.map(|dtype| Operand::random(rng, dtype, &[1, columns, depth], true));
+        let mut case = Case { gated: rng.random(), ..Case::plain(x, first) };
+        case.weights.push((second, None));
+        case.check(1 + round % 5, 3e-6, &format!("round {round}"));
+    }
+}
+
+#[test]
 fn rounding_activations_costs_little() {
     let rng = &mut rng(0);
     for dtype in QUANTIZED {

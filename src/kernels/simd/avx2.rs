@@ -126,6 +126,10 @@ impl IntSimd for Avx2 {
     const WIDE_SUMS: bool = false;
     type I = __m256i;
 
+    fn as_avx2(self) -> Option<Self> {
+        Some(self)
+    }
+
     intrinsics! {
         unsafe fn load_columns(from: *const u8, step: usize) -> [__m256i; 4] = {
             let mut rows = [_mm256_setzero_si256(); 4];

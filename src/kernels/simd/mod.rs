@@ -8,16 +8,16 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
-mod prefetch;
 mod scratch;
+mod sharing;
 mod soft;
 #[cfg(test)]
 pub(crate) mod testing;
 pub(crate) mod tiles;
 
+pub(crate) use {crate::backend::prefetch::*, scratch::*, sharing::*, soft::Soft};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
-pub(crate) use {prefetch::*, scratch::*, soft::Soft};
 
 use half::{bf16, f16};
 
@@ -149,6 +149,12 @@ pub(crate) trait IntSimd: Simd {
     /// For the kernels that are written for AVX-512 alone.
     #[cfg(target_arch = "x86_64")]
     fn as_avx512(self) -> Option<Avx512> {
+        None
+    }
+
+    /// Likewise for AVX2.
+    #[cfg(target_arch = "x86_64")]
+    fn as_avx2(self) -> Option<Avx2> {
         None
     }
 

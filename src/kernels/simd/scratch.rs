@@ -1,13 +1,7 @@
-//! Working memory, and what tasks need to share memory and report failure.
+//! Working memory, and memory that tasks share.
 
 use std::cell::RefCell;
-use std::sync::OnceLock;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
-use smallvec::SmallVec;
-
-use crate::backend::Workers;
 use crate::{Error, Result};
 
 /// A larger buffer is freed after use.
@@ -93,45 +87,4 @@ impl<'a> Disjoint<'a> {
         // SAFETY: the range was checked, and the caller vouches for the rest.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
     }
-}
-
-/// Like [`Workers::for_each`], and returns one of the errors if there were any.
-pub(crate) fn try_for_each(
-    workers: &Workers,
-    count: usize,
-    task: &(dyn Fn(usize) -> Result<()> + Sync),
-) -> Result<()> {
-    let failure = OnceLock::new();
-    workers.for_each(count, |index| {
-        if let Err(error) = task(index) {
-            let _ = failure.set(error);
-        }
-    });
-    failure.into_inner().map_or(Ok(()), Err)
-}
-
-/// Runs `work` on up to `threads` threads, each with its tasks among `0..count`: first a
-/// consecutive share, so that prefetching past one task serves the next, and then whatever is left.
-pub(crate) fn share_out(
-    workers: &Workers,
-    threads: usize,
-    count: usize,
-    work: &(dyn Fn(&mut dyn Iterator<Item = usize>) -> Result<()> + Sync),
-) -> Result<()> {
-    #[repr(align(128))]
-    struct Next(AtomicUsize);
-
-    let shares = threads.min(count);
-    if shares <= 1 {
-        return work(&mut (0..count));
-    }
-    let edge = |share: usize| count * share / shares;
-    let next: SmallVec<[Next; 8]> = (0..shares).map(|share| Next(edge(share).into())).collect();
-    try_for_each(workers, shares, &|mine| {
-        work(&mut (mine..shares).chain(0..mine).flat_map(|share| {
-            let (next, end) = (&next[share].0, edge(share + 1));
-            let claim = move |task| (task < end).then_some(task + 1);
-            std::iter::from_fn(move || next.fetch_update(Relaxed, Relaxed, claim).ok())
-        }))
-    })
 }

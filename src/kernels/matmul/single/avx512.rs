@@ -1,107 +1,13 @@
-//! One token times quantized weights, with AVX-512.
-//!
-//! With a single token, turning rows into lanes costs more than the products do. Here lanes run
-//! along a row, and it is the activations that are arranged to meet them. The formats that are
-//! missing gain nothing by that, since their scales take as long to decode for one row as for 16.
-
-// Loops over registers index several arrays at once, and must unroll.
-#![allow(clippy::needless_range_loop)]
+//! The formats that gain from vectors of 512 bits.
 
 use std::arch::x86_64::*;
 use std::array::from_fn;
 
-use bytemuck::{Pod, cast_slice};
+use bytemuck::Pod;
 
-use super::Tile;
-use super::rounding::{CHUNK, CHUNK_FLOATS, Chunk, Rounded};
-use crate::kernels::simd::{Avx512, Scratch, Simd, Stream};
-use crate::{DType, Result};
-
-/// The rows that share each load of the activations.
-const ROWS: usize = 4;
-
-/// Multiplies as [`quantized::multiply`](super::quantized::multiply) does, if there is a kernel.
-pub(super) fn multiply(
-    simd: Avx512,
-    dtype: DType,
-    weights: &[u8],
-    step: usize,
-    tile: &Tile<'_>,
-    out: &mut [f32],
-) -> Option<Result<()>> {
-    let kernel = match dtype {
-        _ if tile.tokens != 1 || tile.depth < 128 => return None,
-        DType::Q4_0 => rows::<Simple<4>>,
-        DType::Q8_0 => rows::<Simple<8>>,
-        DType::Q6_K => rows::<Q6K>,
-        _ => return None,
-    };
-    Some(kernel(simd, weights, step, tile, out))
-}
-
-/// How a format is multiplied, some blocks of 32 at a time.
-///
-/// The methods need AVX-512, and `add_product` a pointer to `BLOCKS` blocks of weights.
-trait RowFormat {
-    const DTYPE: DType;
-    const BLOCKS: usize;
-    /// An array of vectors.
-    type Arranged;
-
-    /// The first `repeated` blocks were in the step before, and must count for nothing.
-    unsafe fn arrange(x: &[&Rounded], repeated: usize) -> Self::Arranged;
-    unsafe fn add_product(sum: __m512, weights: *const u8, x: &Self::Arranged) -> __m512;
-}
-
-fn rows<F: RowFormat>(
-    simd: Avx512,
-    weights: &[u8],
-    step: usize,
-    tile: &Tile<'_>,
-    out: &mut [f32],
-) -> Result<()> {
-    let (blocks, row_bytes) = (tile.depth / 32, F::DTYPE.bytes(tile.depth));
-    assert!(blocks >= F::BLOCKS && (tile.columns - 1) * step + row_bytes <= weights.len());
-    let chunks: &[Chunk] = cast_slice(&tile.packed[..blocks.div_ceil(CHUNK) * CHUNK_FLOATS]);
-    let mut scratch = Scratch::new(blocks.div_ceil(F::BLOCKS) * size_of::<F::Arranged>() / 4)?;
-    // SAFETY: vectors have no invalid values.
-    let ([], arranged, []) = (unsafe { scratch.floats().align_to_mut::<F::Arranged>() }) else {
-        unreachable!("scratch memory starts on a cache line")
-    };
-    simd.run(
-        #[inline(always)]
-        // SAFETY: `simd` proves the instructions, and the extent of the weights was checked.
-        move || unsafe {
-            // The last step overlaps the one before, so that it too is whole.
-            for (number, to) in arranged.iter_mut().enumerate() {
-                let first = (number * F::BLOCKS).min(blocks - F::BLOCKS);
-                let mut x = [&chunks[0].blocks[0]; CHUNK];
-                for at in 0..F::BLOCKS {
-                    x[at] = &chunks[(first + at) / CHUNK].blocks[(first + at) % CHUNK];
-                }
-                *to = F::arrange(&x, number * F::BLOCKS - first);
-            }
-            let pace = F::DTYPE.type_size() * F::BLOCKS * 32 / F::DTYPE.block_size();
-            for column in (0..tile.columns).step_by(ROWS) {
-                let mut starts = [weights.as_ptr(); ROWS];
-                for row in 0..ROWS {
-                    starts[row] = starts[row].add((column + row).min(tile.columns - 1) * step);
-                }
-                let mut stream = Stream::after(starts[0], ROWS * step);
-                let mut sums = [simd.zero(); ROWS];
-                for (number, x) in arranged.iter().enumerate() {
-                    stream.fetch(ROWS * pace);
-                    let at = (number * pace).min(row_bytes - pace);
-                    for row in 0..ROWS {
-                        sums[row] = F::add_product(sums[row], starts[row].add(at), x);
-                    }
-                }
-                out[column..][..ROWS].copy_from_slice(&simd.sums(sums));
-            }
-        },
-    );
-    Ok(())
-}
+use super::{Rounded, RowFormat};
+use crate::DType;
+use crate::kernels::simd::Avx512;
 
 #[inline(always)]
 unsafe fn load(from: *const u8) -> __m512i {
@@ -120,6 +26,13 @@ fn vector<T: Pod>(lanes: T) -> __m512i {
 #[inline(always)]
 fn values(a: &Rounded, b: &Rounded) -> __m512i {
     vector([a.values, b.values])
+}
+
+/// The first halves of the four runs of 32 bytes in two vectors, then their second halves.
+#[inline(always)]
+unsafe fn halves(ab: __m512i, cd: __m512i) -> [__m512i; 2] {
+    // SAFETY: the caller vouches for the instructions.
+    unsafe { [_mm512_shuffle_i32x4::<0x88>(ab, cd), _mm512_shuffle_i32x4::<0xdd>(ab, cd)] }
 }
 
 /// What a sum of products with `x` must start from, for weights that are `offset` too high.
@@ -148,7 +61,7 @@ unsafe fn fold([a, b, c, d]: [__m512i; 4]) -> __m512i {
 }
 
 /// Q4_0 or Q8_0. Each 128 bits of a vector hold half of one of four blocks.
-struct Simple<const BITS: usize>;
+pub(super) struct Simple<const BITS: usize>;
 
 impl<const BITS: usize> Simple<BITS> {
     const SIZE: usize = 2 + 4 * BITS;
@@ -183,6 +96,7 @@ impl<const BITS: usize> Simple<BITS> {
 }
 
 impl<const BITS: usize> RowFormat for Simple<BITS> {
+    type Simd = Avx512;
     const DTYPE: DType = if BITS == 4 { DType::Q4_0 } else { DType::Q8_0 };
     const BLOCKS: usize = 4;
     /// The first halves, the second halves, the centring and the scales.
@@ -192,9 +106,7 @@ impl<const BITS: usize> RowFormat for Simple<BITS> {
     unsafe fn arrange(x: &[&Rounded], repeated: usize) -> Self::Arranged {
         // SAFETY: the caller vouches for the instructions.
         unsafe {
-            let (ab, cd) = (values(x[0], x[1]), values(x[2], x[3]));
-            let halves =
-                [_mm512_shuffle_i32x4::<0x88>(ab, cd), _mm512_shuffle_i32x4::<0xdd>(ab, cd)];
+            let halves = halves(values(x[0], x[1]), values(x[2], x[3]));
             let scales =
                 _mm512_castps128_ps512(_mm_setr_ps(x[0].scale, x[1].scale, x[2].scale, x[3].scale));
             let lanes: [i32; 16] = from_fn(|lane| lane as i32 / 4);
@@ -229,9 +141,10 @@ impl<const BITS: usize> RowFormat for Simple<BITS> {
 }
 
 /// After [`fold`], lane `4 * i + j` has the sum for scale number `4 * j + i`.
-struct Q6K;
+pub(super) struct Q6K;
 
 impl RowFormat for Q6K {
+    type Simd = Avx512;
     const DTYPE: DType = DType::Q6_K;
     const BLOCKS: usize = 8;
     /// The values, their centring, then the scales.
@@ -275,6 +188,79 @@ impl RowFormat for Q6K {
             let scales = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(scales));
             let scales = _mm512_mul_ps(scales, _mm512_mul_ps(factor, _mm512_castsi512_ps(x[8])));
             _mm512_fmadd_ps(_mm512_cvtepi32_ps(fold(dots)), scales, sum)
+        }
+    }
+}
+
+/// Each 128 bits of a vector serve two blocks, and end as their two sums and their two offsets.
+pub(super) struct Q4K;
+
+impl Q4K {
+    /// For each word of those four lanes: the number of its block, and whether it is an offset's.
+    #[inline(always)]
+    fn each_word(value: impl Fn(usize, bool) -> u16) -> __m512i {
+        vector(from_fn::<_, 32, _>(|word| value(word / 8 * 2 + word / 2 % 2, word % 8 >= 4)))
+    }
+
+    /// The scale or the minimum for each word, from the block's first 16 bytes in each part.
+    #[inline(always)]
+    unsafe fn scales_and_minimums(head: __m512i) -> __m512i {
+        // The last four blocks have a nibble of their own, and borrow two bits from the first four.
+        let sources = Self::each_word(|block, is_offset| {
+            let first = (4 + 4 * usize::from(is_offset) + block % 4) as u8;
+            u16::from_le_bytes(if block < 4 { [first, 0x80] } else { [8 + block as u8, first] })
+        });
+        let shifts = Self::each_word(|block, is_offset| 4 * u16::from(block >= 4 && is_offset));
+        let own = Self::each_word(|block, _| if block < 4 { 63 } else { 15 });
+        // SAFETY: the caller vouches for the instructions.
+        unsafe {
+            let words = _mm512_shuffle_epi8(head, sources);
+            let (low, high) = (_mm512_srlv_epi16(words, shifts), _mm512_srli_epi16::<10>(words));
+            _mm512_ternarylogic_epi32::<0xca>(own, low, high)
+        }
+    }
+}
+
+impl RowFormat for Q4K {
+    type Simd = Avx512;
+    const DTYPE: DType = DType::Q4_K;
+    const BLOCKS: usize = 8;
+    /// The halves of the even blocks and of the odd ones, the negated sums, and the scales.
+    type Arranged = [__m512i; 6];
+
+    #[inline(always)]
+    unsafe fn arrange(x: &[&Rounded], _: usize) -> Self::Arranged {
+        // SAFETY: the caller vouches for the instructions.
+        let ([a, b], [c, d]) = unsafe {
+            (
+                halves(values(x[0], x[2]), values(x[4], x[6])),
+                halves(values(x[1], x[3]), values(x[5], x[7])),
+            )
+        };
+        let sums: [[i32; 2]; 8] = from_fn(|block| [-x[block].sum as i32, 0]);
+        let scales: [f32; 16] = from_fn(|lane| x[lane / 4 * 2 + lane % 2].scale);
+        [a, b, c, d, vector(sums), vector(scales)]
+    }
+
+    #[inline(always)]
+    unsafe fn add_product(sum: __m512, block: *const u8, x: &Self::Arranged) -> __m512 {
+        // SAFETY: the caller vouches for the instructions and the block's 144 bytes.
+        unsafe {
+            let bytes = halves(load(block.add(16)), load(block.add(80)));
+            let mut dots = [_mm512_setzero_si512(); 2];
+            for i in 0..4 {
+                let nibbles = _mm512_and_si512(bytes[i % 2], _mm512_set1_epi8(15 << (i / 2 * 4)));
+                dots[i / 2] = _mm512_dpbusd_epi32(dots[i / 2], nibbles, x[i]);
+            }
+            // 16 bits hold 16 products of a nibble and a byte.
+            let words = _mm512_packs_epi32(dots[0], _mm512_srai_epi32::<4>(dots[1]));
+            let words = _mm512_packs_epi32(_mm512_madd_epi16(words, _mm512_set1_epi16(1)), x[4]);
+            let head = _mm512_broadcast_i32x4(_mm_loadu_si128(block.cast()));
+            let terms = _mm512_madd_epi16(words, Self::scales_and_minimums(head));
+            let order = _mm256_set1_epi64x(0x0302_0302_0100_0100);
+            let factors = _mm512_cvtph_ps(_mm256_shuffle_epi8(_mm512_castsi512_si256(head), order));
+            let scales = _mm512_mul_ps(factors, _mm512_castsi512_ps(x[5]));
+            _mm512_fmadd_ps(_mm512_cvtepi32_ps(terms), scales, sum)
         }
     }
 }

@@ -1,0 +1,157 @@
+//! One token times quantized weights.
+//!
+//! With a single token, turning rows into lanes costs more than the products do. Here lanes run
+//! along a row, and it is the activations that are arranged to meet them. So the weights are read
+//! in the order of memory, which is what limits the speed.
+
+// Loops over registers index several arrays at once, and must unroll.
+#![allow(clippy::needless_range_loop)]
+
+mod avx2;
+mod avx512;
+
+use bytemuck::cast_slice;
+
+use super::Tile;
+use super::rounding::{CHUNK, CHUNK_FLOATS, Chunk, Rounded};
+use crate::kernels::simd::{Avx512, IntSimd, Scratch, Simd, Stream};
+use crate::{DType, Result};
+
+type Kernel<S> = fn(&mut Token, S, &[u8], usize, &Tile<'_>, &mut [f32]) -> Result<()>;
+
+/// The token that a thread multiplied last, arranged for the format that it met.
+#[derive(Default)]
+pub(super) struct Token(Option<((*const f32, DType), Scratch)>);
+
+impl Token {
+    /// Multiplies as [`quantized::multiply`](super::quantized::multiply) does, if there is a kernel,
+    /// and says so. The packed activations must not change between calls.
+    pub fn multiply(
+        &mut self,
+        simd: impl IntSimd,
+        dtype: DType,
+        weights: &[u8],
+        step: usize,
+        tile: &Tile<'_>,
+        out: &mut [f32],
+    ) -> Result<bool> {
+        if tile.tokens != 1 || tile.depth < 128 {
+            return Ok(false);
+        }
+        if let Some(simd) = simd.as_avx512() {
+            let kernel: Option<Kernel<Avx512>> = match dtype {
+                DType::Q8_0 => Some(Self::rows::<avx512::Simple<8>>),
+                DType::Q4_0 => Some(Self::rows::<avx512::Simple<4>>),
+                DType::Q4_K => Some(Self::rows::<avx512::Q4K>),
+                DType::Q6_K => Some(Self::rows::<avx512::Q6K>),
+                _ => None,
+            };
+            if let Some(kernel) = kernel {
+                return kernel(self, simd, weights, step, tile, out).map(|()| true);
+            }
+        }
+        let kernel = match dtype {
+            DType::Q8_0 => Self::rows::<avx2::Q8_0>,
+            DType::Q4_0 => Self::rows::<avx2::Nibbles<false>>,
+            DType::Q5_0 => Self::rows::<avx2::Nibbles<true>>,
+            DType::Q4_K => Self::rows::<avx2::AffineK<false>>,
+            DType::Q5_K => Self::rows::<avx2::AffineK<true>>,
+            DType::Q6_K => Self::rows::<avx2::Q6K>,
+            _ => return Ok(false),
+        };
+        let Some(simd) = simd.as_avx2() else { return Ok(false) };
+        kernel(self, simd, weights, step, tile, out).map(|()| true)
+    }
+
+    fn arranged<F: RowFormat>(&mut self, simd: F::Simd, tile: &Tile<'_>) -> Result<&[F::Arranged]> {
+        let (blocks, key) = (tile.depth / 32, (tile.packed.as_ptr(), F::DTYPE));
+        let known = self.0.take().filter(|(made_for, _)| *made_for == key);
+        let is_new = known.is_none();
+        let scratch = match known {
+            Some((_, scratch)) => scratch,
+            None => Scratch::new(blocks.div_ceil(F::BLOCKS) * size_of::<F::Arranged>() / 4)?,
+        };
+        let floats = self.0.insert((key, scratch)).1.floats();
+        // SAFETY: vectors have no invalid values.
+        let ([], arranged, []) = (unsafe { floats.align_to_mut::<F::Arranged>() }) else {
+            unreachable!("scratch memory starts on a cache line")
+        };
+        if is_new {
+            let chunks: &[Chunk] =
+                cast_slice(&tile.packed[..blocks.div_ceil(CHUNK) * CHUNK_FLOATS]);
+            simd.run(
+                #[inline(always)]
+                || {
+                    // The last step overlaps the one before, so that it too is whole.
+                    for (number, to) in arranged.iter_mut().enumerate() {
+                        let first = (number * F::BLOCKS).min(blocks - F::BLOCKS);
+                        let mut x = [&chunks[0].blocks[0]; CHUNK];
+                        for at in 0..F::BLOCKS {
+                            x[at] = &chunks[(first + at) / CHUNK].blocks[(first + at) % CHUNK];
+                        }
+                        // SAFETY: `simd` proves the instructions.
+                        *to = unsafe { F::arrange(&x, number * F::BLOCKS - first) };
+                    }
+                },
+            );
+        }
+        Ok(arranged)
+    }
+
+    fn rows<F: RowFormat>(
+        &mut self,
+        simd: F::Simd,
+        weights: &[u8],
+        step: usize,
+        tile: &Tile<'_>,
+        out: &mut [f32],
+    ) -> Result<()> {
+        let (columns, row_bytes) = (tile.columns, F::DTYPE.bytes(tile.depth));
+        let pace = const { F::DTYPE.bytes(32 * F::BLOCKS) };
+        assert!(row_bytes >= pace && (columns - 1) * step + row_bytes <= weights.len());
+        let Some((last, whole)) = self.arranged::<F>(simd, tile)?.split_last() else {
+            unreachable!("a row has at least one step")
+        };
+        simd.run(
+            #[inline(always)]
+            // SAFETY: `simd` proves the instructions, and the extent of the weights was checked.
+            move || unsafe {
+                let pace = const { F::DTYPE.bytes(32 * F::BLOCKS) };
+                for column in (0..columns).step_by(4) {
+                    let mut sums = [simd.zero(); 4];
+                    for (row, total) in (column..columns).zip(&mut sums) {
+                        let start = weights.as_ptr().add(row * step);
+                        let (mut stream, mut sum) = (Stream::after(start, 0), simd.zero());
+                        for (number, x) in whole.iter().enumerate() {
+                            stream.fetch(pace);
+                            sum = F::add_product(sum, start.add(number * pace), x);
+                        }
+                        stream.fetch(pace);
+                        *total = F::add_product(sum, start.add(row_bytes - pace), last);
+                    }
+                    out[column..][..4].copy_from_slice(&simd.sums(sums));
+                }
+            },
+        );
+        Ok(())
+    }
+}
+
+/// How a format is multiplied, some blocks of 32 at a time.
+///
+/// The methods need the instructions of `Simd`, and `add_product` a pointer to `BLOCKS` blocks.
+trait RowFormat {
+    type Simd: Simd;
+    const DTYPE: DType;
+    const BLOCKS: usize;
+    /// An array of vectors.
+    type Arranged;
+
+    /// The first `repeated` blocks were in the step before, and must count for nothing.
+    unsafe fn arrange(x: &[&Rounded], repeated: usize) -> Self::Arranged;
+    unsafe fn add_product(
+        sum: <Self::Simd as Simd>::F,
+        weights: *const u8,
+        x: &Self::Arranged,
+    ) -> <Self::Simd as Simd>::F;
+}
