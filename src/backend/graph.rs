@@ -140,9 +140,14 @@ impl Graph {
     }
 
     /// A dense host tensor that lives as long as the graph.
-    pub fn constant(&mut self, values: &[f32]) -> Result<Handle> {
+    pub fn constant(
+        &mut self,
+        dtype: DType,
+        sizes: &[usize],
+        values: &[impl bytemuck::Pod],
+    ) -> Result<Handle> {
         let storage = Storage::copy_of(bytemuck::cast_slice(values))?;
-        let tensor = self.leaf(DType::F32, &[values.len()], self.cpu());
+        let tensor = self.leaf(dtype, sizes, self.cpu());
         self.entries[tensor.0].binding = Some(Binding::Constant(storage));
         Ok(tensor)
     }

@@ -97,6 +97,16 @@ impl Graph {
         self.add(F32, |graph, context| unsafe { build(context, graph.raw(a), graph.raw(b)) })
     }
 
+    /// `silu(gate) * up`, which GPUs go on to fuse with the two products before it.
+    pub fn swiglu(&mut self, gate: Handle, up: Handle) -> Handle {
+        assert!([gate, up].iter().all(|&x| self.dtype(x) == F32 && self.is_dense(x)));
+        assert!(self.extents(gate) == self.extents(up));
+        // SAFETY: checked above.
+        self.add(F32, |graph, context| unsafe {
+            sys::ggml_swiglu_split(context, graph.raw(gate), graph.raw(up))
+        })
+    }
+
     pub fn function(&mut self, function: Function, x: Handle) -> Handle {
         assert!(self.dtype(x) == F32 && self.is_dense(x));
         if let Function::LayerNorm { eps } | Function::RmsNorm { eps } = function {

@@ -73,6 +73,20 @@ impl Backend {
         unsafe { start(endpoint.as_ptr(), std::ptr::null(), threads, raw.len(), raw.as_mut_ptr()) };
         Err(failed(io::Error::other("ggml's server has stopped")))
     }
+
+    /// Whether this is the CPU of a worker.
+    ///
+    /// A worker names neither its devices nor their ops. But of ggml's backends, only the CPU has
+    /// buffers that are aligned to 32 bytes and may be of any size.
+    pub(crate) fn is_remote_cpu(&self) -> bool {
+        let _busy = self.lock();
+        // SAFETY: the backend is alive and locked.
+        self.is_remote()
+            && unsafe {
+                sys::ggml_backend_get_alignment(self.raw()) == 32
+                    && sys::ggml_backend_get_max_size(self.raw()) == usize::MAX
+            }
+    }
 }
 
 /// # Safety

@@ -312,6 +312,29 @@ fn a_plan_is_not_reused_when_inputs_merge_or_a_value_is_held() {
 }
 
 #[test]
+fn a_gate_takes_any_views_and_leaves_a_held_activation_its_value() {
+    let numbers: Vec<f32> = (0..36).map(|at| (at * 7 % 11) as f32 - 5.0).collect();
+    let silu = |at: usize| f64::from(numbers[at]) / (1.0 + f64::from(-numbers[at]).exp());
+    for (ctx, device) in every_target() {
+        let x = ctx.tensor(&numbers, (6, 6)).unwrap().to_device(&device);
+        x.eval().unwrap();
+        let check = |y: ggml_torch::Tensor, gate: fn(usize) -> usize, up: fn(usize) -> usize| {
+            let expected =
+                Vec::from_iter((0..36).map(|at| silu(gate(at)) * f64::from(numbers[up(at)])));
+            assert_close(&values(&y), &expected, 1e-5, || device.name().into());
+        };
+        let (same, transposed, row) = (|at| at, |at| at % 6 * 6 + at / 6, |at| at % 6);
+        check(x.silu() * x.t(), same, transposed);
+        check(x.narrow(0, 0, 1) * x.silu(), same, row);
+        check(x.narrow(0, 0, 1).silu() * &x, row, same);
+        check(x.silu().t() * &x, transposed, same);
+        let held = x.silu();
+        check(&held * &x, same, same);
+        assert_close(&values(&held), &Vec::from_iter((0..36).map(silu)), 1e-5, String::new);
+    }
+}
+
+#[test]
 fn a_bad_index_is_an_error_and_the_context_goes_on() {
     for (ctx, device) in every_target() {
         let table = ctx.ones((4, 8)).to_device(&device);

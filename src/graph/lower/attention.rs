@@ -1,7 +1,7 @@
 //! Attention from ggml's own ops.
 
 use super::{Lowering, Shared};
-use crate::DType::{self, F16, F32};
+use crate::DType::{self, F16, F32, I32};
 use crate::Result;
 use crate::backend::{Arithmetic, Function, Handle};
 use crate::graph::Op;
@@ -13,6 +13,8 @@ use crate::layout::Layout;
 /// adds up F16 values in F16.
 const ACCURATE_QUERIES: usize = 64;
 const ACCURATE_WIDTH: usize = 64;
+/// The widths that every GPU's flash kernel takes. A worker claims to take any, and then aborts.
+const COMMON_WIDTHS: [usize; 6] = [64, 80, 96, 112, 128, 256];
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, step: &Step) -> Result<Option<Handle>> {
@@ -27,11 +29,15 @@ impl Lowering<'_> {
         if self.on_cpu() && !(suits_flash && accurate_on_cpu) {
             return Ok(None);
         }
-        if suits_flash {
-            let [q, k, mut v] = [0, 1, 2].map(|input| self.rows(&x[input]));
-            if self.graph.backend().is_remote() && !accurate_on_cpu {
-                v = self.graph.copy(v, F32);
-            }
+        let is_remote_cpu = self.graph.backend().is_remote_cpu();
+        let is_common = COMMON_WIDTHS.contains(&width) && x[1].layout.sizes[3] == width;
+        if suits_flash && (is_common || is_remote_cpu || !self.graph.backend().is_remote()) {
+            let [q, k] = [0, 1].map(|input| self.rows(&x[input]));
+            let v = if is_remote_cpu && !accurate_on_cpu {
+                self.widened(&x[2])?
+            } else {
+                self.rows(&x[2])
+            };
             let visible = bounds.map(|bounds| self.bounds_mask(bounds, keys, F16));
             if let Some(mixed) = self.graph.flash_attention([q, k, v], visible, scale, soft_cap) {
                 return Ok(Some(mixed));
@@ -53,12 +59,30 @@ impl Lowering<'_> {
             scores = self.graph.function(Function::Tanh, scores);
         }
         // A term too small to matter, but which makes a fully masked row zeros and not NaN.
-        let sinks = self.graph.constant(&vec![f32::MIN; heads])?;
+        let sinks = self.try_share(Shared::Sinks(heads), |this| {
+            this.graph.constant(F32, &[heads], &vec![f32::MIN; heads])
+        })?;
         let weights = self.graph.masked_softmax(scores, mask, soft_cap.unwrap_or(scale), sinks);
         let values = self.dense(&x[2].with(x[2].layout.transpose(2, 3)));
         let mixed = self.graph.matmul(values, weights);
         let by_query = Layout::dense(&[batch, heads, queries, width]).transpose(1, 2);
         Ok(Some(self.dense_from(mixed, &by_query)))
+    }
+
+    /// F16 values as F32. ggml's CPU kernels take rows many times faster than they cast, so each
+    /// head's values are taken as one row.
+    fn widened(&mut self, values: &Edge) -> Result<Handle> {
+        let [batch, heads, keys, width] = [0, 1, 2, 3].map(|dim| values.layout.sizes[dim]);
+        let Some(by_head) = values.layout.reshape(&[batch, heads, 1, keys * width]) else {
+            let rows = self.rows(values);
+            return Ok(self.graph.copy(rows, F32));
+        };
+        let (table, sizes) = (self.rows(&values.with(by_head)), [batch, heads, 1]);
+        let first_rows = self.try_share(Shared::FirstRows(sizes), |this| {
+            this.graph.constant(I32, &sizes, &vec![0i32; batch * heads])
+        })?;
+        let rows = self.graph.get_rows(table, first_rows);
+        Ok(self.reshaped(rows, &values.layout.sizes))
     }
 
     /// The additive mask `[batch or 1, 1, queries, keys]` for ranges of keys.

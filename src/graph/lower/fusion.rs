@@ -22,6 +22,8 @@ pub(super) enum Role<'a> {
     /// Elementwise steps in order, ending with this one.
     Chain(Vec<usize>),
     Norm(Norm<'a>),
+    /// The SiLU of the first times the second, as one of ggml's ops.
+    Gate([&'a Edge; 2]),
 }
 
 /// Matrix products of one input, and what follows them.

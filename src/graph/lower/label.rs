@@ -21,6 +21,7 @@ pub(super) fn label(steps: &[Step], step: &Step, role: &Role<'_>) -> String {
             label
         }
         (Role::Chain(members), _) => format!("{} elementwise ops {:?}", members.len(), step.sizes),
+        (Role::Gate(_), _) => format!("silu {:?} + gate", step.sizes),
         (Role::Norm(_), _) => format!("normalize {:?} + affine", step.sizes),
         (_, Op::MatMul | Op::ExpertMatMul) => {
             format!("matmul {:?} by {}", step.inputs[0].layout.sizes, operand(&step.inputs[1]))

@@ -7,10 +7,13 @@ mod attention;
 mod chain;
 mod fused;
 mod fusion;
+mod gate;
 mod host;
 mod label;
 mod native;
 mod operands;
+
+use std::convert::Infallible;
 
 use self::fusion::Role;
 use super::program::{Edge, Step};
@@ -47,6 +50,8 @@ enum Shared {
     Indices(Edge, Option<usize>),
     Mask(Edge, usize, DType),
     Widened(usize),
+    Sinks(usize),
+    FirstRows([usize; 3]),
 }
 
 struct Lowering<'a> {
@@ -74,16 +79,21 @@ pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wir
         lowering.slots.push(Slot::Stored { step: at });
         lowering.values[at] = Some(lowering.graph.input(step.dtype, &step.sizes, step.device));
     }
-    let roles =
-        if plain_ggml { Vec::new() } else { fusion::roles(steps, lowering.graph.cpu(), isa) };
+    let cpu = lowering.graph.cpu();
+    let mut roles = match plain_ggml {
+        true => steps.iter().map(|_| Role::Alone).collect(),
+        false => fusion::roles(steps, cpu, isa),
+    };
+    gate::find(steps, |device| plain_ggml || device != cpu, &mut roles);
     for (at, step) in steps.iter().enumerate().filter(|(_, step)| step.op != Op::Stored) {
         lowering.graph.device = step.device;
-        let role = roles.get(at).unwrap_or(&Role::Alone);
+        let role = &roles[at];
         lowering.values[at] = Some(match role {
             Role::Alone => lowering.compute(step)?,
             Role::Swallowed => continue,
             Role::Product(product) => lowering.product(step, product),
             Role::Chain(members) => lowering.chain(step, members),
+            Role::Gate(inputs) => lowering.gate(*inputs),
             Role::Norm(norm) => lowering.norm(step, *norm),
         });
         if scheduler.timings.is_some() {
@@ -130,21 +140,24 @@ impl Lowering<'_> {
     }
 
     /// Looks only at the latest entries: layers repeat closely, and the search stays linear.
-    fn find_shared(&self, key: &Shared) -> Option<Handle> {
+    fn try_share<E>(
+        &mut self,
+        key: Shared,
+        make: impl FnOnce(&mut Self) -> Result<Handle, E>,
+    ) -> Result<Handle, E> {
         const RECENT: usize = 16;
-        self.shared
-            .iter()
-            .rev()
-            .take(RECENT)
-            .find(|(other, _)| other == key)
-            .map(|(_, tensor)| *tensor)
+        if let Some((_, tensor)) =
+            self.shared.iter().rev().take(RECENT).find(|(other, _)| *other == key)
+        {
+            return Ok(*tensor);
+        }
+        let tensor = make(self)?;
+        self.shared.push((key, tensor));
+        Ok(tensor)
     }
 
     fn share(&mut self, key: Shared, make: impl FnOnce(&mut Self) -> Handle) -> Handle {
-        self.find_shared(&key).unwrap_or_else(|| {
-            let tensor = make(self);
-            self.shared.push((key, tensor));
-            tensor
-        })
+        let Ok(tensor) = self.try_share(key, |this| Ok::<_, Infallible>(make(this)));
+        tensor
     }
 }

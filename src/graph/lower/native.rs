@@ -40,8 +40,8 @@ impl Lowering<'_> {
         let (is_f32, on_device) = (step.dtype == F32, !self.on_cpu());
         Ok(match step.op {
             Op::Copy => self.native_copy(step),
-            // A worker may be a CPU, whose own kernel reads a table of F16 values.
-            Op::Unary(Unary::GeluTanh) if self.graph.backend().is_remote() => {
+            // The CPU's own kernel reads a table of F16 values.
+            Op::Unary(Unary::GeluTanh) if self.graph.backend().is_remote_cpu() => {
                 Some(self.exact_gelu_tanh(&x[0]))
             }
             Op::Unary(op) => function(op, on_device).map(|function| self.function(function, &x[0])),
@@ -164,16 +164,10 @@ impl Lowering<'_> {
         };
         let positions = self.indices(positions, None);
         let positions = self.reshaped(positions, &[tokens]);
-        let key = Shared::RopeDivisors(rotation.clone());
-        let divisors = match self.find_shared(&key) {
-            Some(divisors) => divisors,
-            None => {
-                let divisors: Vec<f32> =
-                    rotation.frequencies.iter().map(|frequency| frequency.recip()).collect();
-                let divisors = self.graph.constant(&divisors)?;
-                self.share(key, |_| divisors)
-            }
-        };
+        let divisors = self.try_share(Shared::RopeDivisors(rotation.clone()), |this| {
+            let divisors: Vec<f32> = rotation.frequencies.iter().map(|each| each.recip()).collect();
+            this.graph.constant(F32, &[divisors.len()], &divisors)
+        })?;
         Ok(self.graph.rope(x, positions, divisors, rotation.halves, rotation.magnitude))
     }
 
