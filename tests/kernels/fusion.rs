@@ -90,3 +90,26 @@ fn a_block_takes_few_kernels() {
         );
     }
 }
+
+#[test]
+fn rows_that_nothing_reads_are_not_computed() {
+    let rng = &mut Pcg64::seed_from_u64(1);
+    for round in 0..60 {
+        let ctx = context([Kernels::Auto, Kernels::Avx2, Kernels::Ggml][round % 3], 2);
+        let [x, w] = [(9, 16), (16, 16)].map(|shape| stored(ctx.randn(shape)));
+        let gain = stored(ctx.randn(16));
+        let whole = || {
+            let h = x.reshape((3, 3, 16)).rms_norm(16, Some(&gain), 1e-5);
+            let y = h.linear(&w, Some(&gain)).silu() * h.linear(&w.t(), None);
+            (y.softmax(-1) + h).reshape((9, 16))
+        };
+        let [a, b] = [(); 2].map(|()| rng.random_range(0..8));
+        let part =
+            |y: Tensor| y.narrow(0, a, 2).narrow(1, 3, 5) - y.narrow(0, b, 1).narrow(1, 9, 5);
+        let (cut, expected) = (part(whole()), part(stored(whole())));
+        let ((), profile) = ctx.profile(|| cut.eval().unwrap());
+        let product = format!("matmul [{}, 16]", (a + 2).max(b + 1) - a.min(b));
+        assert!(profile.ops.iter().any(|op| op.name.starts_with(&product)), "{profile}");
+        approx::assert_abs_diff_eq!(cut, expected, epsilon = 1e-5);
+    }
+}

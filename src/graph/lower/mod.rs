@@ -12,6 +12,7 @@ mod host;
 mod label;
 mod native;
 mod operands;
+mod trim;
 
 use std::convert::Infallible;
 
@@ -67,7 +68,7 @@ struct Lowering<'a> {
 }
 
 pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wiring)> {
-    let graph = scheduler.new_graph();
+    let (steps, graph) = (&*trim::trim(steps), scheduler.new_graph());
     let kernels = scheduler.backends()[graph.cpu()].kernels();
     let isa = Isa::new(Level::Avx2).filter(|_| kernels == Kernels::Avx2).unwrap_or_else(Isa::best);
     let plain_ggml = kernels == Kernels::Ggml || isa == Isa::PORTABLE;
