@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{Avx2, IntSimd, MAX_LANES, Simd, intrinsics, opaque};
+use super::{IntSimd, MAX_LANES, Simd, intrinsics, opaque};
 use crate::kernels::{Isa, Level};
 
 #[derive(Clone, Copy)]
@@ -107,10 +107,6 @@ impl IntSimd for Avx512 {
 
     fn as_avx512(self) -> Option<Self> {
         Some(self)
-    }
-
-    fn as_avx2(self) -> Option<Avx2> {
-        Avx2::new(Isa::best())
     }
 
     intrinsics! {

@@ -1,4 +1,4 @@
-//! The formats that gain from vectors of 512 bits.
+//! The formats in vectors of 512 bits, which have four parts of 128.
 
 use std::arch::x86_64::*;
 use std::array::from_fn;
@@ -13,6 +13,13 @@ use crate::kernels::simd::Avx512;
 unsafe fn load(from: *const u8) -> __m512i {
     // SAFETY: the caller vouches for the instructions and for 64 bytes.
     unsafe { _mm512_loadu_si512(from.cast()) }
+}
+
+/// The same 16 bytes in each part.
+#[inline(always)]
+unsafe fn load_to_parts(from: *const u8) -> __m512i {
+    // SAFETY: the caller vouches for the instructions and for 16 bytes.
+    unsafe { _mm512_broadcast_i32x4(_mm_loadu_si128(from.cast())) }
 }
 
 #[inline(always)]
@@ -60,7 +67,17 @@ unsafe fn fold([a, b, c, d]: [__m512i; 4]) -> __m512i {
     }
 }
 
-/// Q4_0 or Q8_0. Each 128 bits of a vector hold half of one of four blocks.
+/// Adds 16 to the nibbles where `bytes` have one of `bits`.
+#[inline(always)]
+unsafe fn with_fifth_bits(nibbles: __m512i, bytes: __m512i, bits: [u8; 64]) -> __m512i {
+    // SAFETY: the caller vouches for the instructions.
+    unsafe {
+        let is_set = _mm512_test_epi8_mask(bytes, vector(bits));
+        _mm512_mask_add_epi8(nibbles, is_set, nibbles, _mm512_set1_epi8(16))
+    }
+}
+
+/// Q4_0, Q5_0 or Q8_0. Each 128 bits of a vector hold half of one of four blocks.
 pub(super) struct Simple<const BITS: usize>;
 
 impl<const BITS: usize> Simple<BITS> {
@@ -97,7 +114,11 @@ impl<const BITS: usize> Simple<BITS> {
 
 impl<const BITS: usize> RowFormat for Simple<BITS> {
     type Simd = Avx512;
-    const DTYPE: DType = if BITS == 4 { DType::Q4_0 } else { DType::Q8_0 };
+    const DTYPE: DType = match BITS {
+        4 => DType::Q4_0,
+        5 => DType::Q5_0,
+        _ => DType::Q8_0,
+    };
     const BLOCKS: usize = 4;
     /// The first halves, the second halves, the centring and the scales.
     type Arranged = [__m512i; 4];
@@ -120,14 +141,23 @@ impl<const BITS: usize> RowFormat for Simple<BITS> {
     unsafe fn add_product(sum: __m512, blocks: *const u8, x: &Self::Arranged) -> __m512 {
         // SAFETY: the caller vouches for the instructions and the blocks.
         unsafe {
-            let first = Self::words::<2, 8, 8>(blocks);
-            let halves = if BITS == 8 {
+            let first = if BITS == 5 {
+                Self::words::<6, 8, 8>(blocks)
+            } else {
+                Self::words::<2, 8, 8>(blocks)
+            };
+            let mut halves = if BITS == 8 {
                 let (second, top) = (Self::words::<18, 8, 8>(blocks), _mm512_set1_epi8(i8::MIN));
                 [_mm512_xor_si512(first, top), _mm512_xor_si512(second, top)]
             } else {
                 let (second, mask) = (_mm512_srli_epi16::<4>(first), _mm512_set1_epi8(15));
                 [_mm512_and_si512(first, mask), _mm512_and_si512(second, mask)]
             };
+            for i in 0..if BITS == 5 { 2 } else { 0 } {
+                let source: [u8; 64] = from_fn(|byte| (2 * i + byte % 16 / 8) as u8);
+                let bytes = _mm512_shuffle_epi8(Self::words::<2, 2, 8>(blocks), vector(source));
+                halves[i] = with_fifth_bits(halves[i], bytes, from_fn(|byte| 1 << (byte % 8)));
+            }
             let dots =
                 _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(x[2], halves[0], x[0]), halves[1], x[1]);
             let scales = _mm512_cvtph_ps(_mm512_castsi512_si256(Self::words::<0, 1, 4>(blocks)));
@@ -192,10 +222,10 @@ impl RowFormat for Q6K {
     }
 }
 
-/// Each 128 bits of a vector serve two blocks, and end as their two sums and their two offsets.
-pub(super) struct Q4K;
+/// Q4_K, or with `FIFTH` Q5_K. Each part serves two blocks, and ends as their sums and offsets.
+pub(super) struct AffineK<const FIFTH: bool>;
 
-impl Q4K {
+impl<const FIFTH: bool> AffineK<FIFTH> {
     /// For each word of those four lanes: the number of its block, and whether it is an offset's.
     #[inline(always)]
     fn each_word(value: impl Fn(usize, bool) -> u16) -> __m512i {
@@ -221,9 +251,9 @@ impl Q4K {
     }
 }
 
-impl RowFormat for Q4K {
+impl<const FIFTH: bool> RowFormat for AffineK<FIFTH> {
     type Simd = Avx512;
-    const DTYPE: DType = DType::Q4_K;
+    const DTYPE: DType = if FIFTH { DType::Q5_K } else { DType::Q4_K };
     const BLOCKS: usize = 8;
     /// The halves of the even blocks and of the odd ones, the negated sums, and the scales.
     type Arranged = [__m512i; 6];
@@ -244,19 +274,37 @@ impl RowFormat for Q4K {
 
     #[inline(always)]
     unsafe fn add_product(sum: __m512, block: *const u8, x: &Self::Arranged) -> __m512 {
-        // SAFETY: the caller vouches for the instructions and the block's 144 bytes.
+        let start = const { Self::DTYPE.type_size() - 128 };
+        // SAFETY: the caller vouches for the instructions and the block.
         unsafe {
-            let bytes = halves(load(block.add(16)), load(block.add(80)));
+            let bytes = halves(load(block.add(start)), load(block.add(start + 64)));
             let mut dots = [_mm512_setzero_si512(); 2];
             for i in 0..4 {
-                let nibbles = _mm512_and_si512(bytes[i % 2], _mm512_set1_epi8(15 << (i / 2 * 4)));
-                dots[i / 2] = _mm512_dpbusd_epi32(dots[i / 2], nibbles, x[i]);
+                let (odd, half) = (i / 2, i % 2);
+                let weights = if FIFTH {
+                    let moved = _mm512_srl_epi16(bytes[half], _mm_cvtsi32_si128(4 * odd as i32));
+                    let nibbles = _mm512_and_si512(moved, _mm512_set1_epi8(15));
+                    let fifths = load_to_parts(block.add(16 + 16 * half));
+                    with_fifth_bits(nibbles, fifths, from_fn(|byte| 1 << (byte / 16 * 2 + odd)))
+                } else {
+                    // High nibbles stay in place, and their sums are shifted instead.
+                    _mm512_and_si512(bytes[half], _mm512_set1_epi8(15 << (4 * odd)))
+                };
+                dots[odd] = _mm512_dpbusd_epi32(dots[odd], weights, x[i]);
             }
-            // 16 bits hold 16 products of a nibble and a byte.
-            let words = _mm512_packs_epi32(dots[0], _mm512_srai_epi32::<4>(dots[1]));
-            let words = _mm512_packs_epi32(_mm512_madd_epi16(words, _mm512_set1_epi16(1)), x[4]);
-            let head = _mm512_broadcast_i32x4(_mm_loadu_si128(block.cast()));
-            let terms = _mm512_madd_epi16(words, Self::scales_and_minimums(head));
+            let odd = if FIFTH { dots[1] } else { _mm512_srai_epi32::<4>(dots[1]) };
+            let pairs = _mm512_madd_epi16(_mm512_packs_epi32(dots[0], odd), _mm512_set1_epi16(1));
+            let head = load_to_parts(block);
+            let words = Self::scales_and_minimums(head);
+            // 16 bits hold 16 products of a nibble and a byte, and only 8 with a fifth bit.
+            let terms = if FIFTH {
+                let (a, b) = (_mm512_castsi512_ps(pairs), _mm512_castsi512_ps(x[4]));
+                let even = _mm512_castps_si512(_mm512_shuffle_ps::<0x88>(a, b));
+                let odd = _mm512_castps_si512(_mm512_shuffle_ps::<0xdd>(a, b));
+                _mm512_mullo_epi32(_mm512_add_epi32(even, odd), _mm512_srli_epi32::<16>(words))
+            } else {
+                _mm512_madd_epi16(_mm512_packs_epi32(pairs, x[4]), words)
+            };
             let order = _mm256_set1_epi64x(0x0302_0302_0100_0100);
             let factors = _mm512_cvtph_ps(_mm256_shuffle_epi8(_mm512_castsi512_si256(head), order));
             let scales = _mm512_mul_ps(factors, _mm512_castsi512_ps(x[5]));

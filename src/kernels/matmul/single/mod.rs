@@ -14,10 +14,8 @@ use bytemuck::cast_slice;
 
 use super::Tile;
 use super::rounding::{CHUNK, CHUNK_FLOATS, Chunk, Rounded};
-use crate::kernels::simd::{Avx512, IntSimd, Scratch, Simd, Stream};
+use crate::kernels::simd::{IntSimd, Scratch, Simd, Stream};
 use crate::{DType, Result};
-
-type Kernel<S> = fn(&mut Token, S, &[u8], usize, &Tile<'_>, &mut [f32]) -> Result<()>;
 
 /// The token that a thread multiplied last, arranged for the format that it met.
 #[derive(Default)]
@@ -38,29 +36,26 @@ impl Token {
         if tile.tokens != 1 || tile.depth < 128 {
             return Ok(false);
         }
-        if let Some(simd) = simd.as_avx512() {
-            let kernel: Option<Kernel<Avx512>> = match dtype {
-                DType::Q8_0 => Some(Self::rows::<avx512::Simple<8>>),
-                DType::Q4_0 => Some(Self::rows::<avx512::Simple<4>>),
-                DType::Q4_K => Some(Self::rows::<avx512::Q4K>),
-                DType::Q6_K => Some(Self::rows::<avx512::Q6K>),
-                _ => None,
+        macro_rules! by_format {
+            ($simd:ident, $($dtype:ident: $format:ty),*) => {
+                match dtype {
+                    $(DType::$dtype => self.rows::<$format>($simd, weights, step, tile, out),)*
+                    _ => return Ok(false),
+                }
+                .map(|()| true)
             };
-            if let Some(kernel) = kernel {
-                return kernel(self, simd, weights, step, tile, out).map(|()| true);
-            }
         }
-        let kernel = match dtype {
-            DType::Q8_0 => Self::rows::<avx2::Q8_0>,
-            DType::Q4_0 => Self::rows::<avx2::Nibbles<false>>,
-            DType::Q5_0 => Self::rows::<avx2::Nibbles<true>>,
-            DType::Q4_K => Self::rows::<avx2::AffineK<false>>,
-            DType::Q5_K => Self::rows::<avx2::AffineK<true>>,
-            DType::Q6_K => Self::rows::<avx2::Q6K>,
-            _ => return Ok(false),
-        };
-        let Some(simd) = simd.as_avx2() else { return Ok(false) };
-        kernel(self, simd, weights, step, tile, out).map(|()| true)
+        if let Some(simd) = simd.as_avx512() {
+            use avx512::{AffineK, Q6K, Simple};
+            by_format!(simd, Q8_0: Simple<8>, Q4_0: Simple<4>, Q5_0: Simple<5>,
+                Q4_K: AffineK<false>, Q5_K: AffineK<true>, Q6_K: Q6K)
+        } else if let Some(simd) = simd.as_avx2() {
+            use avx2::{AffineK, Nibbles, Q6K, Q8_0};
+            by_format!(simd, Q8_0: Q8_0, Q4_0: Nibbles<false>, Q5_0: Nibbles<true>,
+                Q4_K: AffineK<false>, Q5_K: AffineK<true>, Q6_K: Q6K)
+        } else {
+            Ok(false)
+        }
     }
 
     fn arranged<F: RowFormat>(&mut self, simd: F::Simd, tile: &Tile<'_>) -> Result<&[F::Arranged]> {
