@@ -13,10 +13,10 @@ pub(crate) fn prefetch_far<T>(base: *const T, bytes: usize) {
     request::<2>(base.cast::<i8>().wrapping_add(bytes));
 }
 
-/// Asks for all of a short slice, whose lines then arrive together and not one after another.
+/// Asks for a short run, whose lines then arrive together and not one after another.
 #[inline(always)]
-pub(crate) fn prefetch_all<T>(values: &[T]) {
-    (0..size_of_val(values)).step_by(64).for_each(|bytes| prefetch_far(values.as_ptr(), bytes));
+pub(crate) fn prefetch_bytes<T>(base: *const T, len: usize) {
+    (0..len.div_ceil(64)).for_each(|line| prefetch_far(base, 64 * line));
 }
 
 #[inline(always)]
@@ -45,9 +45,7 @@ impl Stream {
 
     #[inline(always)]
     pub fn fetch(&mut self, bytes: usize) {
-        for line in 0..bytes.div_ceil(64) {
-            prefetch_far(self.0, 64 * line);
-        }
+        prefetch_bytes(self.0, bytes);
         self.0 = self.0.wrapping_add(bytes);
     }
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::prefetch::prefetch_far;
+use super::prefetch::prefetch_bytes;
 
 /// Well within a second-level cache, and more than most waits have time for.
 const MOST_BYTES: usize = 384 << 10;
@@ -66,7 +66,7 @@ pub(super) fn advance() -> bool {
             return false;
         };
         let start = std::ptr::with_exposed_provenance::<u8>(run.start);
-        (0..BYTES_AT_ONCE).step_by(64).for_each(|offset| prefetch_far(start, offset));
+        prefetch_bytes(start, BYTES_AT_ONCE);
         run.start += BYTES_AT_ONCE;
         true
     })

@@ -7,7 +7,7 @@ use super::{BLOCK, Job, Query, normalizer};
 use crate::Result;
 use crate::backend::Workers;
 use crate::kernels::simd::tiles::{Dots, Product, Rows, widen};
-use crate::kernels::simd::{Disjoint, Element, Scratch, Simd, prefetch_all, try_for_each};
+use crate::kernels::simd::{Disjoint, Element, Scratch, Simd, prefetch_bytes, try_for_each};
 
 /// A cache is not split into runs shorter than this.
 const SHORTEST_RUN: usize = 2 * BLOCK;
@@ -90,7 +90,9 @@ fn scan<S: Simd, E: Element>(
 ) -> Result<()> {
     let [k, v] = job.keys_and_values::<E>(first);
     for (cache, width) in [(k, job.dim), (v, job.value_dim)] {
-        keys.clone().take(AHEAD).for_each(|key| prefetch_all(cache.row(key, width)));
+        keys.clone()
+            .take(AHEAD)
+            .for_each(|key| prefetch_bytes(cache.row(key, width).as_ptr(), width * size_of::<E>()));
     }
     let (rows, step) = (job.group, state_len::<S>(job));
     let vectors = job.value_dim.div_ceil(S::LANES);

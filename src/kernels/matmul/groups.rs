@@ -1,10 +1,10 @@
 //! Sorts the rows of `x` into groups that meet the same weights, and packs them.
 
-use super::{MatmulArgs, dim, rounding, words};
+use super::{MatmulArgs, dim, quantized, rounding, words};
 use crate::backend::Workers;
 use crate::kernels::View;
 use crate::kernels::simd::tiles::transpose;
-use crate::kernels::simd::{Disjoint, IntSimd, MAX_LANES, Scratch, share_out};
+use crate::kernels::simd::{Disjoint, IntSimd, MAX_LANES, Scratch, prefetch_bytes, share_out};
 use crate::{Error, Result};
 
 /// The tokens that are packed in one step.
@@ -185,6 +185,10 @@ impl<'a> Rows<'a> {
                     }
                     for (token, start) in starts.iter().enumerate() {
                         let from = if stride == 1 {
+                            prefetch_bytes(
+                                values.as_ptr().wrapping_add(start + done + len),
+                                4 * len,
+                            );
                             &values[start + done..]
                         } else {
                             &gathered[token * step..]
@@ -199,7 +203,12 @@ impl<'a> Rows<'a> {
                                 #[inline(always)]
                                 || words::round_chunk(simd, &from[..len], to),
                             ),
-                            Form::Bytes => rounding::round_chunk(simd, &from[..len], to),
+                            Form::Bytes => rounding::round_chunk(
+                                simd,
+                                &from[..len],
+                                group.len > quantized::FEW_TOKENS,
+                                to,
+                            ),
                         }
                     }
                 }

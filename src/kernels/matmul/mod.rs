@@ -23,7 +23,7 @@ pub(crate) use self::activation::{Activation, activation};
 use self::groups::{Group, Packing, Rows};
 use self::tile::{Lookahead, Tile};
 use super::simd::tiles::Matrix;
-use super::simd::{Disjoint, Element, IntSimd, Scratch, share_out_runs};
+use super::simd::{Disjoint, Element, IntSimd, Scratch, prefetch_bytes, share_out_runs};
 use super::{Cpu, Isa, Level, View};
 use crate::backend::Reads;
 use crate::{DType, Result};
@@ -34,6 +34,8 @@ const TASK_COLUMNS: usize = 96;
 const GROUP_TOKENS: usize = 288;
 /// Groups are packed until they take this many floats, and are multiplied before the next.
 const ROUND_FLOATS: usize = 1 << 20;
+/// How far the storing of a tile fetches ahead.
+const ROWS_AHEAD: usize = 8;
 /// Less work than this, in multiply-adds, is not worth another thread.
 const SMALL_JOB: usize = 1 << 16;
 
@@ -338,8 +340,18 @@ impl<S: IntSimd> Job<'_, S> {
         self.simd.run(
             #[inline(always)]
             || {
+                let place = |token| self.rows.row(group, token) * span.width + span.destination;
                 for token in 0..group.len {
-                    let at = self.rows.row(group, token) * span.width + span.destination;
+                    // The rows are too far apart for the processor to see them coming.
+                    if let Some(later) =
+                        (token + ROWS_AHEAD < group.len).then(|| place(token + ROWS_AHEAD))
+                    {
+                        self.out.prefetch(later, span.len);
+                        if let Some(residual) = self.args.residual {
+                            prefetch_bytes(residual[later..].as_ptr(), 4 * span.len);
+                        }
+                    }
+                    let at = place(token);
                     // SAFETY: a row is in one group, and a group's spans do not overlap.
                     let out = unsafe { self.out.slice(at, span.len) };
                     let values = &first[token * span.step..][..span.len];

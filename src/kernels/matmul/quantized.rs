@@ -143,11 +143,16 @@ unsafe fn stream<S: IntSimd, F: Format>(rows: Source<S>, tile: &Tile<'_>, out: &
                                     &x[2].blocks[number],
                                     &x[3].blocks[number],
                                 ];
-                                accumulate::<S, F, 1, 4>(simd, &weights, x, sums);
+                                accumulate::<S, F, 1, 4, false>(simd, &weights, x, sums);
                             }
                             for (sums, x) in rest.iter_mut().zip(&tokens[count / 4 * 4..]) {
                                 let sums = std::array::from_mut(sums);
-                                accumulate::<S, F, 1, 1>(simd, &weights, [&x.blocks[number]], sums);
+                                accumulate::<S, F, 1, 1, false>(
+                                    simd,
+                                    &weights,
+                                    [&x.blocks[number]],
+                                    sums,
+                                );
                             }
                         },
                     );
@@ -239,7 +244,12 @@ fn add_remainders<S: IntSimd, F: Format>(
                 let Some((number, remainder)) = tokens[token].remainder() else { continue };
                 let out = &mut out[token * step..][..PANEL_VECTORS * S::LANES];
                 let mut sums = [[simd.read(out), simd.read(&out[S::LANES..])]];
-                accumulate::<S, F, PANEL_VECTORS, 1>(simd, &panel[number], [remainder], &mut sums);
+                accumulate::<S, F, PANEL_VECTORS, 1, false>(
+                    simd,
+                    &panel[number],
+                    [remainder],
+                    &mut sums,
+                );
                 simd.write(out, sums[0][0]);
                 simd.write(&mut out[S::LANES..], sums[0][1]);
             }
@@ -272,7 +282,7 @@ fn sweep<S: IntSimd, F: Format, const T: usize>(
                 for line in 0..share.div_ceil(64) {
                     prefetch(tokens.as_ptr_range().end, number * share + 64 * line);
                 }
-                accumulate::<S, F, PANEL_VECTORS, T>(simd, weights, x, &mut sums);
+                accumulate::<S, F, PANEL_VECTORS, T, true>(simd, weights, x, &mut sums);
             }
             for t in 0..T {
                 for v in 0..PANEL_VECTORS {
@@ -280,7 +290,7 @@ fn sweep<S: IntSimd, F: Format, const T: usize>(
                     unsafe {
                         let to = out.as_mut_ptr().add(t * step + v * S::LANES);
                         let old = if add { simd.load(to) } else { simd.zero() };
-                        simd.store(to, simd.add(old, sums[t][v]));
+                        simd.store(to, simd.fma(sums[t][v], simd.splat(tokens[t].scale), old));
                     }
                 }
             }
@@ -317,8 +327,10 @@ impl<S: IntSimd> Weights<S> {
 }
 
 /// Adds the products of one block of `V` vectors of rows and `T` tokens to `sums`.
+///
+/// Tokens that were rounded for a `PANEL` leave the sums to be multiplied by their chunk's scale.
 #[inline(always)]
-fn accumulate<S: IntSimd, F: Format, const V: usize, const T: usize>(
+fn accumulate<S: IntSimd, F: Format, const V: usize, const T: usize, const PANEL: bool>(
     simd: S,
     weights: &[Weights<S>; V],
     x: [&Rounded; T],
@@ -326,15 +338,15 @@ fn accumulate<S: IntSimd, F: Format, const V: usize, const T: usize>(
 ) {
     let halves = F::CODING == Coding::Halves;
     let mut dots = [[[simd.splat_int(0); V]; T]; 2];
-    if F::CODING != Coding::Affine {
-        for t in 0..T {
-            let [first, second] = match F::BITS {
-                4 => [x[t].centring[0], 0],
-                6 => x[t].half_centring,
-                bits => [x[t].centring[1] >> (8 - bits), 0],
-            };
-            (dots[0][t], dots[1][t]) = ([simd.splat_int(first); V], [simd.splat_int(second); V]);
-        }
+    for t in 0..T {
+        let [first, second] = match (F::CODING, F::BITS) {
+            (Coding::Affine, _) => [if PANEL { x[t].scale.to_bits() as i32 } else { 0 }, 0],
+            (Coding::Halves, _) => x[t].half_centring,
+            (Coding::Centered, 4) => [x[t].centring[0], 0],
+            (Coding::Centered, 5) => [x[t].centring[1], 0],
+            (Coding::Centered, _) => [x[t].centring[2], 0],
+        };
+        (dots[0][t], dots[1][t]) = ([simd.splat_int(first); V], [simd.splat_int(second); V]);
     }
     let [first, second] = &mut dots;
     if halves {
@@ -346,13 +358,21 @@ fn accumulate<S: IntSimd, F: Format, const V: usize, const T: usize>(
     for t in 0..T {
         for v in 0..V {
             let Block { scale, extra, .. } = weights[v].block;
-            let scaled = simd.mul(simd.float(first[t][v]), scale);
-            let term = match F::CODING {
+            let x_scale = simd.splat(x[t].scale);
+            let (a, b) = (first[t][v], second[t][v]);
+            let [a, b] = match PANEL {
+                true => {
+                    [simd.sub(simd.with_bits(a), x_scale), simd.sub(simd.with_bits(b), x_scale)]
+                }
+                false => [simd.float(a), simd.float(b)],
+            };
+            let scaled = if PANEL { simd.fma(a, scale, sums[t][v]) } else { simd.mul(a, scale) };
+            let total = match F::CODING {
                 Coding::Centered => scaled,
-                Coding::Halves => simd.fma(simd.float(second[t][v]), extra, scaled),
+                Coding::Halves => simd.fma(b, extra, scaled),
                 Coding::Affine => simd.fma(simd.splat(x[t].sum), extra, scaled),
             };
-            sums[t][v] = simd.fma(term, simd.splat(x[t].scale), sums[t][v]);
+            sums[t][v] = if PANEL { total } else { simd.fma(total, x_scale, sums[t][v]) };
         }
     }
 }

@@ -2,6 +2,9 @@
 //!
 //! Language models have a few channels far above the rest, whose blocks cause most of the error.
 //! What rounding takes from such a block is rounded again, for kernels to add if they can afford it.
+//!
+//! For panels, the scales of a chunk differ only by powers of two. That costs a third of a bit, and
+//! saves one multiplication in ten: see [`Rounded::scale`].
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
@@ -20,12 +23,14 @@ const OUTLIER: f32 = 3.0;
 #[repr(C)]
 pub(super) struct Rounded {
     pub values: [i32; 8],
+    /// For panels it is instead a float whose last bit is worth the block's share of
+    /// [`Chunk::scale`]. Integer sums start from its bits, and subtracting it scales them.
     pub scale: f32,
-    /// The sum of the values.
+    /// The sum of the values, which for panels is times that share.
     pub sum: f32,
-    /// The sum times -8 and times -128, which centre weights of 4 and of 8 bits.
-    pub centring: [i32; 2],
-    /// The sum of each 16 values times -32, which centres weights of 6 bits.
+    /// What sums start from for centred weights of 4, 5 and 8 bits.
+    pub centring: [i32; 3],
+    /// Likewise for each 16 values and weights of 6 bits.
     pub half_centring: [i32; 2],
 }
 
@@ -34,7 +39,10 @@ pub(super) struct Rounded {
 pub(super) struct Chunk {
     /// The number of the block that stands out, or else `CHUNK`.
     outlier: u32,
+    /// For panels, the largest scale.
+    pub scale: f32,
     pub blocks: [Rounded; CHUNK],
+    /// It has a scale of its own.
     remainder: Rounded,
 }
 
@@ -52,38 +60,92 @@ impl Chunk {
 }
 
 /// Rounds up to a chunk of activations. NaN or infinity makes its block's scale the same.
-pub(super) fn round_chunk<S: IntSimd>(simd: S, from: &[f32], to: &mut [f32]) {
+pub(super) fn round_chunk<S: IntSimd>(simd: S, from: &[f32], for_panels: bool, to: &mut [f32]) {
     simd.run(
         #[inline(always)]
         move || {
             let (from, to) = (from.as_chunks::<32>().0, &mut cast_slice_mut::<_, Chunk>(to)[0]);
-            // Scales order as their bits do, whose lowest can hold the block's number.
-            let (mut total, mut highest) = (0.0, 0);
-            for (number, (from, to)) in from.iter().zip(&mut to.blocks).enumerate() {
-                round_block(simd, from, to);
-                total += to.scale;
-                highest = highest.max(to.scale.to_bits() as usize / CHUNK * CHUNK + number);
+            // All scales come first, so that no block waits for its own.
+            let mut magnitudes = [0.0; CHUNK];
+            for (magnitude, from) in magnitudes.iter_mut().zip(from) {
+                *magnitude = simd.magnitude(from);
             }
-            let (number, block) = (highest % CHUNK, &to.blocks[highest % CHUNK]);
-            let stands_out =
-                block.scale * (from.len() - 1) as f32 > OUTLIER * (total - block.scale);
-            to.outlier = if stands_out { number } else { CHUNK } as u32;
-            if stands_out {
-                let (mut lost, bytes) = (from[number], bytemuck::cast::<_, [i8; 32]>(block.values));
-                for (lost, byte) in lost.iter_mut().zip(bytes) {
-                    *lost -= block.scale * f32::from(byte);
+            let mut scales = magnitudes.map(scale_for);
+            let (mut outlier, mut shares) = (CHUNK, [1.0; CHUNK]);
+            if for_panels {
+                // Scales order as their bits do, whose lowest can hold the block's number.
+                let numbered =
+                    (0..CHUNK).map(|at| scales[at].to_bits() as usize / CHUNK * CHUNK + at);
+                let highest = numbered.fold(0, usize::max) % CHUNK;
+                let others = scales.iter().sum::<f32>() - scales[highest];
+                if scales[highest] * (from.len() - 1) as f32 > OUTLIER * others
+                    && highest < from.len()
+                {
+                    outlier = highest;
                 }
-                round_block(simd, &lost, &mut to.remainder);
+                (to.scale, shares) = common_scale(scales, highest, outlier);
+                scales = shares.map(|share| share * to.scale);
+            }
+            let inverses = scales.map(f32::recip);
+            for (number, (from, to)) in from.iter().zip(&mut to.blocks).enumerate() {
+                // Half way between powers of two, so that no sum changes its exponent.
+                let start = for_panels.then(|| shares[number] * (3 << 22) as f32);
+                round_block(simd, from, inverses[number], start.map_or(0, f32::to_bits), to);
+                (to.scale, to.sum) = (start.unwrap_or(scales[number]), to.sum * shares[number]);
+            }
+            to.outlier = outlier as u32;
+            if outlier < CHUNK {
+                let bytes: [i8; 32] = bytemuck::cast(to.blocks[outlier].values);
+                let mut lost = from[outlier];
+                for (lost, byte) in lost.iter_mut().zip(bytes) {
+                    *lost -= scales[outlier] * f32::from(byte);
+                }
+                to.remainder.scale = scale_for(simd.magnitude(&lost));
+                round_block(simd, &lost, to.remainder.scale.recip(), 0, &mut to.remainder);
             }
         },
     );
 }
 
+/// A scale, and for each block a power of two that takes it to at least the block's own.
+///
+/// It has the mantissa of the block that leaves the least error outside the `outlier`.
 #[inline(always)]
-fn round_block<S: IntSimd>(simd: S, from: &[f32; 32], to: &mut Rounded) {
+fn common_scale(scales: [f32; CHUNK], highest: usize, outlier: usize) -> (f32, [f32; CHUNK]) {
+    const MANTISSA: u32 = (1 << 23) - 1;
+    // Keeps products with the weights' scales far from underflow.
+    const SMALLEST_SHARE: f32 = 1.0 / (1u64 << 60) as f32;
+    let raised = |scale: f32, like: f32| {
+        let mantissa = like.to_bits() & MANTISSA;
+        f32::from_bits((scale.to_bits() + (MANTISSA - mantissa)) & !MANTISSA | mantissa)
+    };
+    if !scales[highest].is_finite() {
+        return (scales[highest], [1.0; CHUNK]);
+    }
+    let (mut errors, unit) = ([0.0; CHUNK], scales[highest].recip());
+    for (number, &scale) in scales.iter().enumerate() {
+        let weight = if number == outlier { 0.0 } else { unit };
+        for (error, &like) in errors.iter_mut().zip(&scales) {
+            *error += (raised(scale, like) * weight).powi(2);
+        }
+    }
+    let numbered = (0..CHUNK).map(|at| errors[at].to_bits() as usize / CHUNK * CHUNK + at);
+    let like = scales[numbered.fold(usize::MAX, usize::min) % CHUNK];
+    let scales = scales.map(|scale| raised(scale, like));
+    let largest = f32::from_bits(scales.map(f32::to_bits).into_iter().fold(0, u32::max));
+    (largest, scales.map(|scale| (scale / largest).max(SMALLEST_SHARE)))
+}
+
+#[inline(always)]
+fn scale_for(magnitude: f32) -> f32 {
     // The addend keeps the inverse finite.
-    to.scale = simd.magnitude(from) * (1.0 / 127.0) + f32::MIN_POSITIVE;
-    let inverse = simd.splat(to.scale.recip());
+    magnitude * (1.0 / 127.0) + f32::MIN_POSITIVE
+}
+
+/// Sets all but the scale, for sums that begin at `start`.
+#[inline(always)]
+fn round_block<S: IntSimd>(simd: S, from: &[f32; 32], inverse: f32, start: u32, to: &mut Rounded) {
+    let inverse = simd.splat(inverse);
     let mut halves = [simd.zero(); 4];
     for vector in 0..32 / S::LANES {
         let at = vector * S::LANES;
@@ -96,6 +158,7 @@ fn round_block<S: IntSimd>(simd: S, from: &[f32; 32], to: &mut Rounded) {
     to.sum = first + second;
     let halves = [first as i32, second as i32];
     let sum = halves[0].wrapping_add(halves[1]);
-    to.centring = [sum.wrapping_mul(-8), sum.wrapping_mul(-128)];
-    to.half_centring = [halves[0].wrapping_mul(-32), halves[1].wrapping_mul(-32)];
+    let centring = |sum: i32, middle: i32| (start as i32).wrapping_sub(sum.wrapping_mul(middle));
+    to.centring = [centring(sum, 8), centring(sum, 16), centring(sum, 128)];
+    to.half_centring = [centring(halves[0], 32), centring(halves[1], 32)];
 }

@@ -135,8 +135,8 @@ impl Case {
     }
 }
 
-/// Makes each block of 32 a multiple of integers that reach 127, so that rounding loses nothing
-/// and the quantized kernels can be held to the precision of floats.
+/// Makes each block of 32 integers that reach 127, times a power of two. Rounding then loses
+/// nothing, and the quantized kernels can be held to the precision of floats.
 fn make_exact_in_bytes(x: &mut Operand) {
     if x.layout.strides[2] == 0 {
         return;
@@ -144,7 +144,8 @@ fn make_exact_in_bytes(x: &mut Operand) {
     for block in 0..x.layout.numel() / 32 {
         let places: Vec<usize> = (0..32).map(|at| x.layout.locate(block * 32 + at)).collect();
         let unit = places.iter().map(|&at| x.values[at].abs()).fold(0.0, f32::max) / 127.0;
-        places.into_iter().for_each(|at| x.values[at] = (x.values[at] / unit).round() * unit);
+        let power = 0.5f32.powi(5 + (block * 7 % 5) as i32);
+        places.into_iter().for_each(|at| x.values[at] = (x.values[at] / unit).round() * power);
     }
     x.encode();
 }
@@ -195,6 +196,28 @@ fn rounding_activations_costs_little() {
         let x = dense(DType::F32, [1, 20, 512], |_| rng.random_range(-3.0..3.0));
         Case::plain(x, Operand::random(rng, dtype, &[1, 40, 512], true))
             .check(2, 1.5e-3, "rounded");
+    }
+}
+
+#[test]
+fn a_block_keeps_its_precision_beside_blocks_of_any_size() {
+    let rng = &mut rng(6);
+    for (round, dtype) in QUANTIZED.into_iter().cycle().take(24).enumerate() {
+        // Each column of the weights reads one block, so its error is that block's own.
+        let whole = 10f32.powi(rng.random_range(-20..20));
+        let sizes: Vec<f32> = (0..20 * 8).map(|_| whole * 1e6f32.powf(rng.random())).collect();
+        let x = dense(DType::F32, [1, 20, 256], |at| sizes[at / 32] * rng.random_range(-1.0..1.0));
+        let w = dense(dtype, [1, 8, 256], |at| f32::from(at / 256 == at % 256 / 32));
+        let case = Case::plain(x, w);
+        let expected = case.expected();
+        for_each_simd!(|simd| {
+            let out = case.run(simd, 1, sizes.len()).unwrap();
+            for ((got, (want, _)), size) in out.into_iter().zip(&expected).zip(&sizes) {
+                let error = (f64::from(got) - want).abs() / f64::from(*size);
+                // 32 values, each within half a step that is at most twice the finest.
+                assert!(error <= 32.0 / 127.0, "round {round}: {got}, not {want}");
+            }
+        });
     }
 }
 

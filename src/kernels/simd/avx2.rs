@@ -156,6 +156,7 @@ impl IntSimd for Avx2 {
     intrinsics! {
         fn splat_int(value: i32) -> __m256i = _mm256_set1_epi32(value);
         fn bits(a: __m256) -> __m256i = _mm256_castps_si256(a);
+        fn with_bits(a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
         fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);

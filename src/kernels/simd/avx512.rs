@@ -135,6 +135,7 @@ impl IntSimd for Avx512 {
     intrinsics! {
         fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
         fn bits(a: __m512) -> __m512i = _mm512_castps_si512(a);
+        fn with_bits(a: __m512i) -> __m512 = _mm512_castsi512_ps(a);
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);

@@ -168,6 +168,7 @@ pub(crate) trait IntSimd: Simd {
     unsafe fn store_words(self, to: *mut i16, a: Self::I);
 
     fn bits(self, a: Self::F) -> Self::I;
+    fn with_bits(self, a: Self::I) -> Self::F;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn xor(self, a: Self::I, b: Self::I) -> Self::I;

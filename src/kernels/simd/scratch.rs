@@ -79,6 +79,11 @@ impl<'a> Disjoint<'a> {
         Self { start: all.as_mut_ptr(), len: all.len(), borrow: std::marker::PhantomData }
     }
 
+    #[inline(always)]
+    pub fn prefetch(self, start: usize, len: usize) {
+        super::prefetch_bytes(self.start.wrapping_add(start), 4 * len);
+    }
+
     /// # Safety
     /// Nothing else may use these elements while the result is in use.
     #[inline(always)]

@@ -136,6 +136,10 @@ impl IntSimd for Soft<16> {
         unsafe { to.cast::<[i16; 16]>().write(a.map(|lane| lane.clamp(-32768, 32767) as i16)) }
     }
 
+    fn with_bits(self, a: [i32; 16]) -> [f32; 16] {
+        bytemuck::cast(a)
+    }
+
     fn bits(self, a: [f32; 16]) -> [i32; 16] {
         bytemuck::cast(a)
     }
