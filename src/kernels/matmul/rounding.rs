@@ -3,8 +3,8 @@
 //! Language models have a few channels far above the rest, whose blocks cause most of the error.
 //! What rounding takes from such a block is rounded again, for kernels to add if they can afford it.
 //!
-//! For panels, the scales of a chunk differ only by powers of two. That costs a third of a bit, and
-//! saves one multiplication in ten: see [`Rounded::scale`].
+//! For panels, the scales of a chunk differ only by powers of two. That costs a block under a bit,
+//! and saves one multiplication in ten: see [`Rounded::scale`].
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 

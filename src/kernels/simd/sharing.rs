@@ -11,6 +11,9 @@ use smallvec::SmallVec;
 use crate::Result;
 use crate::backend::Workers;
 
+/// What a thread does with its tasks.
+type Work<'a, Task> = dyn Fn(&mut dyn Iterator<Item = Task>) -> Result<()> + Sync + 'a;
+
 /// Like [`Workers::for_each`], and returns one of the errors if there were any.
 pub(crate) fn try_for_each(
     workers: &Workers,
@@ -34,7 +37,7 @@ pub(crate) fn share_out(
     workers: &Workers,
     threads: usize,
     count: usize,
-    work: &(dyn Fn(&mut dyn Iterator<Item = usize>) -> Result<()> + Sync),
+    work: &Work<'_, usize>,
 ) -> Result<()> {
     share_out_runs(workers, threads, [count, 1], &|runs| work(&mut runs.flatten()))
 }
@@ -44,7 +47,7 @@ pub(crate) fn share_out_runs(
     workers: &Workers,
     threads: usize,
     [count, longest]: [usize; 2],
-    work: &(dyn Fn(&mut dyn Iterator<Item = Range<usize>>) -> Result<()> + Sync),
+    work: &Work<'_, Range<usize>>,
 ) -> Result<()> {
     let len = threads.min(count);
     if len <= 1 || u32::try_from(count).is_err() {
