@@ -79,13 +79,15 @@ impl Backend {
     /// A worker names neither its devices nor their ops. But of ggml's backends, only the CPU has
     /// buffers that are aligned to 32 bytes and may be of any size.
     pub(crate) fn is_remote_cpu(&self) -> bool {
+        if !self.is_remote() {
+            return false;
+        }
         let _busy = self.lock();
         // SAFETY: the backend is alive and locked.
-        self.is_remote()
-            && unsafe {
-                sys::ggml_backend_get_alignment(self.raw()) == 32
-                    && sys::ggml_backend_get_max_size(self.raw()) == usize::MAX
-            }
+        unsafe {
+            sys::ggml_backend_get_alignment(self.raw()) == 32
+                && sys::ggml_backend_get_max_size(self.raw()) == usize::MAX
+        }
     }
 }
 

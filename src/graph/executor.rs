@@ -124,6 +124,7 @@ impl Executor {
         Ok(self.plan.insert(Plan { program, wiring }))
     }
 
+    /// New zeros keep a program from being refilled, though its steps may still be the plan's.
     fn adopt(&mut self, program: Program) -> Result<()> {
         match self.plan.as_mut().filter(|plan| plan.program.steps == program.steps) {
             Some(plan) => plan.program.nodes = program.nodes,

@@ -39,6 +39,13 @@ pub(super) struct Edge {
     pub layout: Layout,
 }
 
+impl Edge {
+    /// Whether it reads its step element for element.
+    pub fn is_elementwise(&self, steps: &[Step]) -> bool {
+        self.layout.sizes == steps[self.step].sizes && self.layout.is_contiguous()
+    }
+}
+
 /// Steps in the order to run them, with the node behind each.
 #[derive(Default)]
 pub(super) struct Program {

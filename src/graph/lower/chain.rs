@@ -49,12 +49,9 @@ pub(super) fn find(steps: &[Step], cpu: usize, roles: &mut [Role<'_>]) {
 
 /// Counts the edges of step `at` that read another step element for element.
 fn count_reads(steps: &[Step], at: usize, reads: &mut BTreeMap<usize, usize>) {
-    for Edge { step, layout } in &steps[at].inputs {
-        if steps[*step].op != Op::Stored
-            && layout.sizes == steps[*step].sizes
-            && layout.is_contiguous()
-        {
-            *reads.entry(*step).or_default() += 1;
+    for edge in &steps[at].inputs {
+        if steps[edge.step].op != Op::Stored && edge.is_elementwise(steps) {
+            *reads.entry(edge.step).or_default() += 1;
         }
     }
 }

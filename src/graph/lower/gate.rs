@@ -24,8 +24,7 @@ pub(super) fn find<'a>(
             let silu = &steps[edge.step];
             (&silu.op, silu.uses, silu.kept_on, silu.device)
                 == (&Op::Unary(Unary::Silu), 1, None, step.device)
-                && edge.layout.sizes == silu.sizes
-                && edge.layout.is_contiguous()
+                && edge.is_elementwise(steps)
         };
         if let Some(side) = step.inputs.iter().position(is_private_silu) {
             let silu = step.inputs[side].step;

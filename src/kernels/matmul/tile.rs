@@ -1,6 +1,6 @@
 //! What the float and the quantized kernels are told of their task.
 
-use crate::kernels::simd::prefetch_far;
+use crate::kernels::simd::prefetch_bytes;
 
 /// A product of packed activations `[tokens, depth]` and weights `[columns, depth]`.
 #[derive(Clone, Copy)]
@@ -53,9 +53,7 @@ impl Lookahead {
     #[inline]
     pub fn advance(&mut self) {
         for _ in 0..self.runs_at_once.min(self.runs_left) {
-            for line in 0..(self.next.addr() % 64 + self.run_bytes).div_ceil(64) {
-                prefetch_far(self.next, 64 * line);
-            }
+            prefetch_bytes(self.next, self.next.addr() % 64 + self.run_bytes);
             self.next = self.next.wrapping_add(self.step);
             self.runs_left -= 1;
         }

@@ -102,8 +102,7 @@ impl Token {
         out: &mut [f32],
     ) -> Result<()> {
         let (columns, row_bytes) = (tile.columns, F::DTYPE.bytes(tile.depth));
-        let pace = const { F::DTYPE.bytes(32 * F::BLOCKS) };
-        assert!(row_bytes >= pace && (columns - 1) * step + row_bytes <= weights.len());
+        assert!(row_bytes >= F::BYTES && (columns - 1) * step + row_bytes <= weights.len());
         let Some((last, whole)) = self.arranged::<F>(simd, tile)?.split_last() else {
             unreachable!("a row has at least one step")
         };
@@ -111,18 +110,17 @@ impl Token {
             #[inline(always)]
             // SAFETY: `simd` proves the instructions, and the extent of the weights was checked.
             move || unsafe {
-                let pace = const { F::DTYPE.bytes(32 * F::BLOCKS) };
                 for column in (0..columns).step_by(4) {
                     let mut sums = [simd.zero(); 4];
                     for (row, total) in (column..columns).zip(&mut sums) {
                         let start = weights.as_ptr().add(row * step);
                         let (mut stream, mut sum) = (Stream::after(start, 0), simd.zero());
                         for (number, x) in whole.iter().enumerate() {
-                            stream.fetch(pace);
-                            sum = F::add_product(sum, start.add(number * pace), x);
+                            stream.fetch(F::BYTES);
+                            sum = F::add_product(sum, start.add(number * F::BYTES), x);
                         }
-                        stream.fetch(pace);
-                        *total = F::add_product(sum, start.add(row_bytes - pace), last);
+                        stream.fetch(F::BYTES);
+                        *total = F::add_product(sum, start.add(row_bytes - F::BYTES), last);
                     }
                     out[column..][..4].copy_from_slice(&simd.sums(sums));
                 }
@@ -139,6 +137,8 @@ trait RowFormat {
     type Simd: Simd;
     const DTYPE: DType;
     const BLOCKS: usize;
+    /// What those blocks take.
+    const BYTES: usize = Self::DTYPE.bytes(32 * Self::BLOCKS);
     /// An array of vectors.
     type Arranged;
 
