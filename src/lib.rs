@@ -25,6 +25,7 @@ extern crate self as ggml_torch;
 
 mod backend;
 pub mod checkpoint;
+mod cpu;
 mod dtype;
 mod error;
 mod graph;

@@ -7,9 +7,9 @@ use std::thread::ThreadId;
 
 use ggml_torch_sys as sys;
 
-use super::Workers;
 use super::runtime::exported;
 use super::threading::{MAX_THREADS, Threading};
+use crate::cpu::Workers;
 use crate::{Error, Result};
 
 /// Whose kernels run on the CPU.

@@ -10,7 +10,8 @@ use ggml_torch_sys as sys;
 use smallvec::SmallVec;
 
 use super::graph::{checked_extents, ggml_type};
-use super::{CancelToken, Graph, Handle, Workers, lock};
+use super::{CancelToken, Graph, Handle, lock};
+use crate::cpu::Workers;
 use crate::{DType, Error, Result};
 
 /// Computes a node's bytes from the bytes of its dense sources.

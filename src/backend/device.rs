@@ -27,7 +27,7 @@ pub struct Backend(Arc<Opened>);
 
 struct Opened {
     /// Declared first, so that the thread pools go before the backend does.
-    line: Arc<Line>,
+    device_lock: Arc<DeviceLock>,
     raw: Raw,
     name: String,
     kind: DeviceKind,
@@ -35,9 +35,9 @@ struct Opened {
     worker: Option<String>,
 }
 
-/// The way to a device. All devices of a worker share one.
+/// Keeps the users of a device apart. All devices of a worker share one.
 #[derive(Default)]
-struct Line {
+struct DeviceLock {
     /// Held while the backend is in use, since ggml's objects have no locks.
     busy: Mutex<Option<CpuState>>,
     frees: AtomicU64,
@@ -50,9 +50,9 @@ unsafe impl Send for Opened {}
 // SAFETY: as above.
 unsafe impl Sync for Opened {}
 // SAFETY: as above.
-unsafe impl Send for Line {}
+unsafe impl Send for DeviceLock {}
 // SAFETY: as above.
-unsafe impl Sync for Line {}
+unsafe impl Sync for DeviceLock {}
 
 /// The open devices other than CPUs. Each is opened once, so that one lock guards it.
 static OPEN: Mutex<Vec<Weak<Opened>>> = Mutex::new(Vec::new());
@@ -97,11 +97,12 @@ impl Backend {
             let worker = (kind == DeviceKind::Remote)
                 .then(|| text(sys::ggml_backend_dev_description(device)));
             let sibling = others.iter().find(|other| worker.is_some() && other.0.worker == worker);
-            let line = sibling.map_or_else(Arc::default, |sibling| sibling.0.line.clone());
-            let opened = Arc::new(Opened { line, raw, name, kind, worker });
+            let device_lock =
+                sibling.map_or_else(Arc::default, |sibling| sibling.0.device_lock.clone());
+            let opened = Arc::new(Opened { device_lock, raw, name, kind, worker });
             match kind {
                 DeviceKind::Cpu => {
-                    *lock(&opened.line.busy) = Some(CpuState::new(opened.raw.0, cpu)?)
+                    *lock(&opened.device_lock.busy) = Some(CpuState::new(opened.raw.0, cpu)?)
                 }
                 _ => lock(&OPEN).push(Arc::downgrade(&opened)),
             }
@@ -182,21 +183,21 @@ impl Backend {
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Option<CpuState>> {
-        lock(&self.0.line.busy)
+        lock(&self.0.device_lock.busy)
     }
 
     /// Equal for two backends that share a lock.
     pub(super) fn lock_address(&self) -> usize {
-        Arc::as_ptr(&self.0.line).addr()
+        Arc::as_ptr(&self.0.device_lock).addr()
     }
 
     /// Rises whenever memory of the device, or of another on the same worker, may have been freed.
     pub(super) fn frees(&self) -> u64 {
-        self.0.line.frees.load(Relaxed)
+        self.0.device_lock.frees.load(Relaxed)
     }
 
     pub(super) fn note_freed_memory(&self) {
-        self.0.line.frees.fetch_add(1, Relaxed);
+        self.0.device_lock.frees.fetch_add(1, Relaxed);
     }
 
     /// In bytes. The RPC protocol has 32 bits for a stride.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use ggml_torch_sys as sys;
 
 use super::custom::{CustomNode, RunState};
-use super::{Backend, Storage, Workers};
+use super::{Backend, Storage};
+use crate::cpu::Workers;
 use crate::layout::Layout;
 use crate::{DType, Error, Result};
 

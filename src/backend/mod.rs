@@ -14,9 +14,7 @@ mod graph;
 mod graph_info;
 mod ops;
 mod plugins;
-pub(crate) mod prefetch;
 pub(crate) mod quant;
-mod readahead;
 mod remote;
 mod repack;
 mod runtime;
@@ -24,7 +22,6 @@ mod scheduler;
 mod stopwatch;
 mod storage;
 mod threading;
-mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -38,13 +35,11 @@ pub use discovery::{DeviceInfo, DeviceKind};
 pub(crate) use graph::{Graph, Handle};
 pub use graph_info::{GraphInfo, Split};
 pub(crate) use ops::{Arithmetic, Function};
-pub(crate) use readahead::Reads;
 pub(crate) use repack::Repacking;
 pub(crate) use scheduler::Scheduler;
 pub(crate) use stopwatch::Timings;
 pub(crate) use storage::{HostData, Storage};
 pub use threading::{Numa, Priority};
-pub(crate) use workers::Workers;
 
 /// Locks a mutex whose data stays consistent when its holder panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

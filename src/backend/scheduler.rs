@@ -11,7 +11,8 @@ use super::custom::{Stop, should_stop};
 use super::runtime::probe_memory;
 use super::stopwatch::Stopwatch;
 use super::storage::header;
-use super::{Backend, CancelToken, Graph, GraphInfo, Handle, Storage, Workers, lock};
+use super::{Backend, CancelToken, Graph, GraphInfo, Handle, Storage, lock};
+use crate::cpu::Workers;
 use crate::{DType, Error, Result};
 
 /// ggml's limit.

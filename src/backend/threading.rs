@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use ggml_torch_sys as sys;
 
+use super::CpuOptions;
 use super::runtime::exported;
-use super::{CpuOptions, Workers};
+use crate::cpu::Workers;
 use crate::{Error, Result};
 
 /// ggml's limit on threads, and on the numbers of cores.

@@ -6,6 +6,7 @@ mod lower;
 mod node;
 mod op;
 mod origin;
+mod passes;
 mod placement;
 mod program;
 mod tracking;

@@ -129,8 +129,8 @@ impl Program {
         }
         zeros.into_iter().try_for_each(|node| fill_with_zeros(&node, None, backends))?;
         for at in 0..program.steps.len() {
-            let fate = program.fate(at, backends, to_host);
-            (program.steps[at].kept_on, program.steps[at].in_place) = fate;
+            let plan = program.memory_plan(at, backends, to_host);
+            (program.steps[at].kept_on, program.steps[at].in_place) = plan;
         }
         Ok(program)
     }
@@ -150,12 +150,12 @@ impl Program {
             self.nodes.push(node);
             fits
         });
-        let same_fate = |(at, step): (usize, &Step)| {
-            self.fate(at, backends, to_host) == (step.kept_on, step.in_place)
+        let same_memory_plan = |(at, step): (usize, &Step)| {
+            self.memory_plan(at, backends, to_host) == (step.kept_on, step.in_place)
         };
         if fits
             && self.nodes.len() == self.steps.len()
-            && self.steps.iter().enumerate().all(same_fate)
+            && self.steps.iter().enumerate().all(same_memory_plan)
         {
             return true;
         }
@@ -205,7 +205,7 @@ impl Program {
     }
 
     /// What [`Step::kept_on`] and [`Step::in_place`] must be.
-    fn fate(
+    fn memory_plan(
         &self,
         at: usize,
         backends: &[Backend],

@@ -10,7 +10,6 @@ mod elementwise;
 mod generate;
 mod index;
 mod integer_matmul;
-mod isa;
 mod math;
 pub(crate) mod matmul;
 mod reduce;
@@ -27,14 +26,13 @@ pub(crate) use elementwise::{Binary, Comparison, Unary, binary, compare, select,
 pub(crate) use generate::{arange, bounds_mask, random};
 pub(crate) use index::{checked_indices, gather, scatter, unview};
 pub(crate) use integer_matmul::integer_matmul;
-pub(crate) use isa::{Isa, Level};
 pub(crate) use reduce::{Reduction, cumsum, reduce};
 pub(crate) use rope::{rope, rope_table};
 pub(crate) use rows::{normalize, softmax};
 pub(crate) use sort::argsort;
 
 use crate::DType;
-use crate::backend::Workers;
+use crate::cpu::{Isa, Level, Workers};
 use crate::layout::Layout;
 
 /// What a kernel runs on.

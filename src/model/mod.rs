@@ -1,40 +1,16 @@
 //! Language models, and generating with them.
 
-pub(crate) mod architecture;
-mod batch;
+mod architectures;
 mod causal_lm;
-mod completion;
-mod convert;
-mod draft;
-mod file_type;
-mod gemma3;
 mod generation;
-mod gpt2;
 mod handle;
-mod llama;
-mod load;
-mod logits;
-mod memory;
-mod options;
-mod origin;
-mod perplexity;
-mod phi3;
-mod placement;
-mod progress;
-mod qwen;
-mod sampling;
-mod session;
+mod loading;
 
 pub use causal_lm::CausalLm;
-pub use completion::{Completion, LogProbs, Step, StopReason};
-pub use convert::{ConvertOptions, convert};
-pub use file_type::FileType;
-pub use generation::Generation;
+pub use generation::{
+    Completion, GenerateOptions, Generation, LogProbs, LogitsProcessor, Perplexity, Sampling,
+    Session, Step, StopReason,
+};
 pub use handle::Model;
-pub use load::LoadOptions;
-pub use options::GenerateOptions;
-pub(crate) use origin::Origin;
-pub use perplexity::Perplexity;
-pub use placement::Placement;
-pub use sampling::{LogitsProcessor, Sampling};
-pub use session::Session;
+pub(crate) use loading::Origin;
+pub use loading::{ConvertOptions, FileType, LoadOptions, Placement, convert};

@@ -15,11 +15,11 @@ use crate::layout::Layout;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PendingGraph {
-    steps: Vec<Step>,
+    steps: Vec<PendingOp>,
 }
 
 #[derive(Clone, Debug)]
-struct Step {
+struct PendingOp {
     serial: u64,
 
     op: String,
@@ -70,9 +70,9 @@ impl Tensor {
     }
 }
 
-fn step(node: &Arc<Node>, inputs: impl Iterator<Item = Input>) -> Step {
+fn step(node: &Arc<Node>, inputs: impl Iterator<Item = Input>) -> PendingOp {
     let (is_pending, caller) = (node.is_pending(), node.caller);
-    Step {
+    PendingOp {
         serial: node.serial,
         op: if is_pending { node.op.describe() } else { "stored".into() },
         result: format!("{} {:?}", node.dtype, node.sizes),
@@ -134,7 +134,7 @@ impl PendingGraph {
 
 impl fmt::Display for PendingGraph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (at, Step { op, result, caller, inputs, .. }) in self.steps.iter().enumerate() {
+        for (at, PendingOp { op, result, caller, inputs, .. }) in self.steps.iter().enumerate() {
             write!(f, "{}%{at} = {op}", if at > 0 { "\n" } else { "" })?;
             let inputs = inputs.iter().map(|Input { step, view }| match view {
                 Some(view) => format!("%{step} as {view}"),

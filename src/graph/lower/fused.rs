@@ -1,14 +1,14 @@
-//! Several steps as one Rust kernel.
+//! Several steps as one kernel.
 
 use bytemuck::cast_slice_mut;
 use smallvec::SmallVec;
 
 use super::Lowering;
-use super::fusion::{Norm, Product};
 use super::host::Input;
 use crate::DType::F32;
 use crate::backend::Handle;
 use crate::graph::Op;
+use crate::graph::passes::fusion::{Norm, Product};
 use crate::graph::program::{Edge, Step};
 use crate::kernels::{self, matmul};
 use crate::layout::Layout;
@@ -68,6 +68,11 @@ impl Lowering<'_> {
             kernels::normalize(cpu, x[0], centered, eps, Some(affine), cast_slice_mut(out));
             Ok(())
         })
+    }
+
+    pub(super) fn gate(&mut self, inputs: [&Edge; 2]) -> Handle {
+        let [gate, up] = inputs.map(|edge| self.dense(edge));
+        self.graph.swiglu(gate, up)
     }
 
     /// The one row that `edge` repeats.

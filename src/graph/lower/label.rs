@@ -1,7 +1,7 @@
 //! The names of steps in a profile.
 
-use super::fusion::Role;
 use crate::graph::Op;
+use crate::graph::passes::fusion::Role;
 use crate::graph::program::{Edge, Step};
 
 /// What the kernel for `step` computes, with the sizes that decide its cost.

@@ -6,21 +6,19 @@
 mod attention;
 mod chain;
 mod fused;
-mod fusion;
-mod gate;
 mod host;
 mod label;
 mod native;
 mod operands;
-mod trim;
 
 use std::convert::Infallible;
 
-use self::fusion::Role;
+use super::passes::fusion::{self, Role};
+use super::passes::{gate, trim};
 use super::program::{Edge, Step};
 use super::{Op, Rotation};
 use crate::backend::{Graph, Handle, Kernels, Repacking, Scheduler};
-use crate::kernels::{Isa, Level};
+use crate::cpu::{Isa, Level};
 use crate::{DType, Result};
 
 /// How a graph connects to the nodes of a program with the same steps.

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{BLOCK, Job, Query, normalizer};
 use crate::Result;
-use crate::backend::Workers;
+use crate::cpu::Workers;
 use crate::kernels::simd::tiles::{Dots, Product, Rows, widen};
 use crate::kernels::simd::{Disjoint, Element, Scratch, Simd, prefetch_bytes, try_for_each};
 

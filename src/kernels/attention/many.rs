@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::{BLOCK, Job, Query, few, normalizer};
 use crate::Result;
-use crate::backend::Workers;
+use crate::cpu::Workers;
 use crate::kernels::simd::tiles::{PANEL_VECTORS, Product, Rows, transpose, widen};
 use crate::kernels::simd::{Disjoint, Element, MAX_LANES, Scratch, Simd, try_for_each};
 

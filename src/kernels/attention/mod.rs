@@ -12,7 +12,7 @@ use half::f16;
 use super::simd::tiles::Rows;
 use super::simd::{Disjoint, Element, Simd, with_simd};
 use super::{Cpu, View};
-use crate::backend::Workers;
+use crate::cpu::Workers;
 use crate::{DType, Result};
 
 /// The keys that are scored before the running softmax is brought up to date.

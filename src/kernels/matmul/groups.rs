@@ -1,7 +1,7 @@
 //! Sorts the rows of `x` into groups that meet the same weights, and packs them.
 
-use super::{MatmulArgs, dim, quantized, rounding, words};
-use crate::backend::Workers;
+use super::{MatmulArgs, dim, int16, quantized, rounding};
+use crate::cpu::Workers;
 use crate::kernels::View;
 use crate::kernels::simd::tiles::transpose;
 use crate::kernels::simd::{Disjoint, IntSimd, MAX_LANES, Scratch, prefetch_bytes, share_out};
@@ -37,7 +37,7 @@ pub(super) struct Packing {
 #[derive(Clone, Copy)]
 enum Form {
     Floats,
-    Words,
+    Int16,
     Bytes,
 }
 
@@ -47,9 +47,9 @@ impl Packing {
         Self { depth, chunk_len, chunk_floats, form: Form::Bytes }
     }
 
-    pub fn words(depth: usize) -> Self {
-        let (chunk_len, chunk_floats) = (words::CHUNK_LEN, words::CHUNK_FLOATS);
-        Self { depth, chunk_len, chunk_floats, form: Form::Words }
+    pub fn int16(depth: usize) -> Self {
+        let (chunk_len, chunk_floats) = (int16::CHUNK_LEN, int16::CHUNK_FLOATS);
+        Self { depth, chunk_len, chunk_floats, form: Form::Int16 }
     }
 
     pub fn floats(depth: usize, chunk_len: usize) -> Self {
@@ -199,9 +199,9 @@ impl<'a> Rows<'a> {
                         let to = unsafe { packed.slice(at, chunk_floats) };
                         match form {
                             Form::Floats => to[..len].copy_from_slice(&from[..len]),
-                            Form::Words => simd.run(
+                            Form::Int16 => simd.run(
                                 #[inline(always)]
-                                || words::round_chunk(simd, &from[..len], to),
+                                || int16::round_chunk(simd, &from[..len], to),
                             ),
                             Form::Bytes => rounding::round_chunk(
                                 simd,

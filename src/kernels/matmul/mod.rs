@@ -7,6 +7,7 @@ mod activation;
 mod float;
 mod formats;
 mod groups;
+mod int16;
 mod quantized;
 mod rounding;
 #[cfg(target_arch = "x86_64")]
@@ -14,7 +15,6 @@ mod single;
 #[cfg(test)]
 mod tests;
 mod tile;
-mod words;
 
 use half::{bf16, f16};
 use smallvec::SmallVec;
@@ -25,7 +25,7 @@ use self::tile::{Lookahead, Tile};
 use super::simd::tiles::Matrix;
 use super::simd::{Disjoint, Element, IntSimd, Scratch, prefetch_bytes, share_out_runs};
 use super::{Cpu, Isa, Level, View};
-use crate::backend::Reads;
+use crate::cpu::Reads;
 use crate::{DType, Result};
 
 /// The columns of a task: whole panels of every kernel.
@@ -85,7 +85,7 @@ pub(crate) fn matmul(cpu: Cpu<'_>, args: &MatmulArgs<'_>, out: &mut [f32]) -> Re
 #[derive(Clone, Copy, PartialEq)]
 enum Method {
     Rounded,
-    Words,
+    Int16,
     Dots,
     Columns,
     Panels,
@@ -150,11 +150,11 @@ fn multiply<S: IntSimd>(
     let whole_columns = |w| matches!(dim(w, 1), (len, 1) if len.is_multiple_of(S::LANES));
     let method = if all(&|w| w.dtype.is_quantized()) {
         Method::Rounded
-    } else if words::suits(usual, depth)
+    } else if int16::suits(usual, depth)
         && width > 4
         && all(&|w| w.dtype != DType::F32 && dim(w, 0).1 == 1)
     {
-        Method::Words
+        Method::Int16
     } else if (few || width <= 4) && depth >= S::LANES && all(&|w| dim(w, 0).1 == 1) {
         Method::Dots
     } else if few && args.projections.iter().all(|p| p.w.dtype == DType::F32 && whole_columns(p.w))
@@ -165,7 +165,7 @@ fn multiply<S: IntSimd>(
     };
     let packing = match method {
         Method::Rounded => Packing::bytes(depth),
-        Method::Words => Packing::words(depth),
+        Method::Int16 => Packing::int16(depth),
         Method::Panels => Packing::floats(depth, float::CHUNK_LEN),
         Method::Dots | Method::Columns => Packing::floats(depth, depth),
     };
@@ -327,8 +327,8 @@ impl<S: IntSimd> Job<'_, S> {
         tile: &Tile<'_>,
         out: &mut [f32],
     ) -> Result<()> {
-        if self.method == Method::Words && size_of::<E>() == 2 {
-            return words::multiply(self.simd, w, tile, out);
+        if self.method == Method::Int16 && size_of::<E>() == 2 {
+            return int16::multiply(self.simd, w, tile, out);
         } else if self.method == Method::Panels {
             return float::by_panels(self.simd, w, tile, out);
         }

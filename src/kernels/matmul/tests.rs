@@ -3,7 +3,7 @@ use rand::seq::IndexedRandom;
 
 use super::*;
 use crate::Error;
-use crate::backend::Workers;
+use crate::cpu::Workers;
 use crate::kernels::simd::Soft;
 use crate::kernels::simd::testing::{Operand, for_each_simd, rng};
 use crate::layout::Layout;
@@ -290,8 +290,8 @@ fn activations_that_are_not_finite_spoil_their_own_row_only() {
                 _ => 1.0,
             };
             let w = Operand::random(&mut rng(1), dtype, &[1, 16, 256], true);
-            let in_words = matches!(dtype, DType::F16 | DType::BF16) && words::suits(tokens, 256);
-            let tolerance = if in_words { F16_ROUNDING } else { 3e-6 };
+            let in_int16 = matches!(dtype, DType::F16 | DType::BF16) && int16::suits(tokens, 256);
+            let tolerance = if in_int16 { F16_ROUNDING } else { 3e-6 };
             Case::plain(dense(DType::F32, [1, tokens, 256], value), w).check(
                 1,
                 tolerance,

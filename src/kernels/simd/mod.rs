@@ -15,7 +15,7 @@ mod soft;
 pub(crate) mod testing;
 pub(crate) mod tiles;
 
-pub(crate) use {crate::backend::prefetch::*, scratch::*, sharing::*, soft::Soft};
+pub(crate) use {crate::cpu::prefetch::*, scratch::*, sharing::*, soft::Soft};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 

@@ -9,7 +9,7 @@ use bytemuck::cast;
 use smallvec::SmallVec;
 
 use crate::Result;
-use crate::backend::Workers;
+use crate::cpu::Workers;
 
 /// What a thread does with its tasks.
 type Work<'a, Task> = dyn Fn(&mut dyn Iterator<Item = Task>) -> Result<()> + Sync + 'a;
@@ -59,7 +59,7 @@ pub(crate) fn share_out_runs(
     let shares: SmallVec<[Share; 8]> =
         (0..len).map(|at| Share::new(edge(at), edge(at + 1))).collect();
     try_for_each(workers, len, &|_| {
-        let (before, after) = shares.split_at(Workers::seat() % len);
+        let (before, after) = shares.split_at(Workers::thread_index() % len);
         let all = || after.iter().chain(before);
         let mine = all().find(|share| !share.is_owned.swap(true, Relaxed));
         let mine = mine.expect("there is a share for each call");

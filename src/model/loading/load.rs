@@ -1,0 +1,131 @@
+//! Making a [`Model`] from a checkpoint.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Blueprint, Weight};
+use super::{Origin, Placement};
+use crate::checkpoint::{Checkpoint, Gguf, StoredTensor};
+use crate::model::{CausalLm, Model};
+use crate::nn::StateDict;
+use crate::{Context, Result, text};
+
+type Build = dyn Fn(&Context, &Checkpoint) -> Result<Box<dyn CausalLm>> + Send + Sync;
+
+/// How [`Model::from_checkpoint`] loads.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct LoadOptions {
+    architectures: BTreeMap<String, Arc<Build>>,
+    placement: Placement,
+}
+
+impl LoadOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Where the weights go, if the context has backends beside the CPU.
+    pub fn placement(self, placement: Placement) -> Self {
+        Self { placement, ..self }
+    }
+
+    /// Registers an architecture of your own, in place of any built-in one of that name.
+    ///
+    /// `build` declares the module for a checkpoint whose
+    /// [`architecture`](Checkpoint::architecture) is `name`. The checkpoint's tensors are then
+    /// loaded into it, under the names that they have in the file.
+    pub fn architecture<M: CausalLm>(
+        mut self,
+        name: impl Into<String>,
+        build: impl Fn(&Context, &Checkpoint) -> Result<M> + Send + Sync + 'static,
+    ) -> Self {
+        let boxed: Arc<Build> = Arc::new(move |ctx, file| Ok(Box::new(build(ctx, file)?)));
+        self.architectures.insert(name.into(), boxed);
+        self
+    }
+}
+
+impl fmt::Debug for LoadOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LoadOptions")
+            .field("architectures", &self.architectures.keys())
+            .field("placement", &self.placement)
+            .finish()
+    }
+}
+
+impl Model {
+    /// Loads a GGUF file or a Hugging Face folder of a built-in architecture.
+    ///
+    /// From either format, the module's state dict has the names and the values of a GGUF file.
+    ///
+    /// ```
+    /// use ggml_torch::{Context, model::Model};
+    ///
+    /// let model = Model::open(&Context::cpu()?, "tests/data/generation/model.gguf")?;
+    /// assert_eq!(model.generate(&[1, 42, 128], 4)?.len(), 4);
+    /// # Ok::<(), ggml_torch::Error>(())
+    /// ```
+    pub fn open(ctx: &Context, path: impl AsRef<Path>) -> Result<Self> {
+        Self::from_checkpoint(ctx, &Checkpoint::open(path)?, &LoadOptions::new())
+    }
+
+    /// As [`open`](Self::open), from a checkpoint that is open already, and with options.
+    pub fn from_checkpoint(
+        ctx: &Context,
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+    ) -> Result<Self> {
+        let own = checkpoint.architecture().ok().and_then(|name| options.architectures.get(name));
+        let mut origin = checkpoint.gguf().map(|file| Origin::new(file.metadata()));
+        let (mut module, state, homes) = match own {
+            Some(build) => {
+                let module = build(ctx, checkpoint)?;
+                let bytes = |key: &str| checkpoint.tensor(key).map(StoredTensor::nbytes);
+                let homes = options.placement.resolve(ctx, &module.state_dict(), bytes)?;
+                (module, checkpoint.state_dict(ctx)?, homes)
+            }
+            None => {
+                let Blueprint { module, config, weights, metadata } =
+                    Blueprint::new(ctx, checkpoint)?;
+                origin = Some(Origin::new(&metadata));
+                let bytes = |key: &str| {
+                    weights.get(key).map(|x| x.dtype().bytes(x.sizes().iter().product()))
+                };
+                let homes = options.placement.resolve(ctx, &module.state_dict(), bytes)?;
+                // Each goes on its way before the next is read, so the host never holds them all.
+                let load = |(key, weight): (&str, &Weight)| {
+                    let mut tensor = weight.load(ctx)?;
+                    if let Some(home) = homes.get(key) {
+                        tensor = tensor.sent_to(home)?;
+                        weight.release();
+                    }
+                    Ok((key.to_owned(), tensor))
+                };
+                let wanted = weights.iter().filter(|(key, _)| !config.rope.reads(key));
+                (module, wanted.map(load).collect::<Result<StateDict>>()?, homes)
+            }
+        };
+        module.load_state_dict(&state)?;
+        drop(state);
+        module.place(&|key| homes.get(key).cloned())?;
+        let mut model = Self::from_box(ctx, module);
+        model.origin = origin.unwrap_or_default();
+        model.set_end_tokens(text::declared_end_tokens(checkpoint)?);
+        Ok(model)
+    }
+
+    /// Loads the file's weights, of any type, into the module, whose keys must be the file's
+    /// tensor names. The end tokens become the file's. On an error nothing has changed.
+    pub fn load_gguf(&mut self, file: &Gguf) -> Result<()> {
+        let (state, end_tokens) = (file.state_dict(self.context())?, text::end_tokens_in(file)?);
+        self.module_mut().load_state_dict(&state)?;
+        self.set_end_tokens(end_tokens);
+        self.origin = Origin::new(file.metadata());
+        Ok(())
+    }
+}

@@ -1,0 +1,29 @@
+//! The standard layers.
+
+mod activation;
+mod attention;
+mod channel_norm;
+mod conv;
+mod dropout;
+mod embedding;
+mod experts;
+mod feed_forward;
+mod linear;
+mod low_rank;
+mod norm;
+mod pool;
+mod rotary;
+
+pub use activation::{Activation, Identity};
+pub use attention::MultiheadAttention;
+pub use channel_norm::{BatchNorm2d, GroupNorm};
+pub use conv::{Conv1d, Conv2d, ConvTranspose1d};
+pub use dropout::Dropout;
+pub use embedding::Embedding;
+pub use experts::MixtureOfExperts;
+pub use feed_forward::FeedForward;
+pub use linear::Linear;
+pub(crate) use low_rank::LowRank;
+pub use norm::{LayerNorm, RMSNorm};
+pub use pool::{AdaptiveAvgPool2d, AvgPool2d, MaxPool2d};
+pub use rotary::RotaryEmbedding;

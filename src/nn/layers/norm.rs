@@ -1,0 +1,76 @@
+//! Layers that normalize the last dimensions.
+
+use crate::nn::inspect::trace;
+use crate::nn::{Forward, Module};
+use crate::{Context, Shape, Tensor};
+
+/// [`Tensor::layer_norm`] with a learned weight and bias.
+#[derive(Clone, Debug, Module)]
+#[must_use]
+#[non_exhaustive]
+pub struct LayerNorm {
+    /// Has the normalized shape, and starts as ones.
+    pub weight: Tensor,
+    /// Has the normalized shape, and starts as zeros.
+    pub bias: Option<Tensor>,
+    eps: f32,
+}
+
+impl LayerNorm {
+    /// Normalizes the last dimensions, whose sizes are `shape`.
+    #[track_caller]
+    pub fn new(ctx: &Context, shape: impl Shape) -> Self {
+        Self { weight: ctx.ones(shape), bias: None, eps: 1e-5 }.bias(true)
+    }
+
+    /// What is added to the variance. The default is 1e-5.
+    pub fn eps(self, eps: f32) -> Self {
+        Self { eps, ..self }
+    }
+
+    /// Whether there is a bias.
+    pub fn bias(mut self, bias: bool) -> Self {
+        self.bias = bias.then(|| {
+            self.bias.take().unwrap_or_else(|| self.weight.context().zeros(self.weight.sizes()))
+        });
+        self
+    }
+}
+
+impl Forward for LayerNorm {
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Tensor {
+        let (weight, bias) = (&self.weight, self.bias.as_ref());
+        trace::layer(self, x, x.layer_norm(weight.sizes(), Some(weight), bias, self.eps))
+    }
+}
+
+/// [`Tensor::rms_norm`] with a learned weight.
+#[derive(Clone, Debug, Module)]
+#[must_use]
+#[non_exhaustive]
+pub struct RMSNorm {
+    /// Has the normalized shape, and starts as ones.
+    pub weight: Tensor,
+    eps: f32,
+}
+
+impl RMSNorm {
+    /// Normalizes the last dimensions, whose sizes are `shape`.
+    #[track_caller]
+    pub fn new(ctx: &Context, shape: impl Shape) -> Self {
+        Self { weight: ctx.ones(shape), eps: f32::EPSILON }
+    }
+
+    /// What is added to the mean square. The default is `f32::EPSILON`, as in PyTorch.
+    pub fn eps(self, eps: f32) -> Self {
+        Self { eps, ..self }
+    }
+}
+
+impl Forward for RMSNorm {
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Tensor {
+        trace::layer(self, x, x.rms_norm(self.weight.sizes(), Some(&self.weight), self.eps))
+    }
+}
