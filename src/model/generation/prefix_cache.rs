@@ -33,9 +33,13 @@ impl PrefixCache {
     pub fn rewind(&mut self, model: &Model, sequence: &[u32], rows: usize) -> usize {
         let wanted = &sequence[..sequence.len() - rows];
         let common = self.tokens.iter().zip(wanted).take_while(|(a, b)| a == b).count();
+        let held = self.tokens.len();
         self.tokens.truncate(common);
         let long = model.is_long(sequence.len());
-        if std::mem::replace(&mut self.long, long) != long || self.cache.truncate(common).is_err() {
+        let continues = common == held && self.cache.has_state();
+        if std::mem::replace(&mut self.long, long) != long
+            || !continues && self.cache.truncate(common).is_err()
+        {
             self.reset();
         }
         self.tokens.len()
@@ -75,7 +79,7 @@ impl PrefixCache {
             let rows = (start + chunk.len() + rows).saturating_sub(sequence.len()).min(chunk.len());
             let pass = Pass { tokens: chunk, starts: &[start], rows, long: self.long, cancel };
             let logits = pass.run(model, &mut self.cache).inspect_err(|error| {
-                if !matches!(error, Error::Cancelled) {
+                if !matches!(error, Error::Cancelled) || self.cache.has_state() {
                     *self = Self::new(self.empty.clone());
                 }
             })?;
@@ -121,7 +125,8 @@ impl Pass<'_> {
         // Whatever is still held would be computed and kept too.
         drop(hidden);
 
-        let request = Request { cancel: self.cancel, to_host: logits.is_some() };
+        let request =
+            Request { cancel: self.cancel, to_host: logits.is_some() && !cache.has_state() };
         let Some(logits) = logits else {
             return context
                 .evaluate(&Vec::from_iter(cache.tensors()), request)
@@ -134,7 +139,7 @@ impl Pass<'_> {
                 "the model's logits are {sizes:?}, not {expected:?}"
             )));
         }
-        context.evaluate(&[&logits], request)?;
+        context.evaluate(&Vec::from_iter(cache.states().chain([&logits])), request)?;
         logits.to_vec()
     }
 }

@@ -1,12 +1,13 @@
-//! The keys and values of all of a model's attention layers.
+//! What all of a model's layers remember.
 
 use std::fmt;
 
-use super::layer_cache::SharedInputs;
+use super::key_values::KeyValues;
+use super::shared_inputs::SharedInputs;
 use crate::nn::LayerCache;
 use crate::{DType, Error, Result, Tensor};
 
-/// The keys and values of the tokens so far, for each attention layer of a model.
+/// The keys and values of the tokens so far, and any recurrent state, for each layer of a model.
 ///
 /// It grows with use, and each row of a batch has its own length. A clone shares memory with the
 /// original until one of them is written to.
@@ -27,7 +28,7 @@ use crate::{DType, Error, Result, Tensor};
 #[derive(Clone)]
 pub struct KvCache {
     dtype: DType,
-    layers: Vec<LayerCache>,
+    pub(super) layers: Vec<LayerCache>,
     inputs: SharedInputs,
 }
 
@@ -45,50 +46,64 @@ impl KvCache {
         }
     }
 
-    /// The part for attention layer `index`, which is made on first use.
+    /// The part for layer `index`, which is made on first use.
     pub fn layer(&mut self, index: usize) -> &mut LayerCache {
         if index >= self.layers.len() {
-            self.layers.resize(index + 1, LayerCache::new(self.dtype, self.inputs.clone()));
+            let unused = LayerCache::new(KeyValues::new(self.dtype, self.inputs.clone()));
+            self.layers.resize(index + 1, unused);
         }
         &mut self.layers[index]
     }
 
-    /// The number of tokens in the longest row.
+    /// The number of tokens in the longest row of keys and values.
+    ///
+    /// Recurrent state does not count its tokens, so this stays 0 for a model with no attention.
     pub fn len(&self) -> usize {
-        self.layers.iter().map(LayerCache::len).max().unwrap_or(0)
+        self.key_values().map(KeyValues::len).max().unwrap_or(0)
     }
 
-    /// Whether it holds no tokens.
+    /// Whether it holds neither tokens nor recurrent state.
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.len() == 0 && !self.has_state()
     }
 
     /// The number of tokens in each row.
     pub(crate) fn lengths(&self) -> Vec<usize> {
-        self.layers
-            .iter()
+        self.key_values()
             .max_by_key(|layer| layer.len())
-            .map(LayerCache::lengths)
+            .map(KeyValues::lengths)
             .unwrap_or_default()
     }
 
-    /// Forgets every token, and keeps the memory.
+    /// Forgets every token and all recurrent state, and keeps the memory for keys and values.
     pub fn reset(&mut self) {
-        self.layers.iter_mut().for_each(|layer| layer.truncate(0));
+        for layer in &mut self.layers {
+            layer.key_values.truncate(0);
+            layer.states.clear();
+        }
     }
 
-    /// Keeps the first `len` tokens of each row.
+    /// Keeps the first `len` tokens of each row. With 0 it is [`reset`](Self::reset).
     ///
-    /// It fails, and changes nothing, if a sliding window has already forgotten what the next token
-    /// would see. Undoing the last call of [`LayerCache::attend`] always works, also when its
-    /// evaluation failed.
+    /// It fails, and changes nothing, if recurrent state may hold later tokens, or if a sliding
+    /// window has already forgotten what the next token would see. To come back to such a point,
+    /// keep a clone. Without state, undoing the last call of [`LayerCache::attend`] always works,
+    /// also when its evaluation failed.
     pub fn truncate(&mut self, len: usize) -> Result<()> {
-        if !self.layers.iter().all(|layer| layer.can_truncate(len)) {
-            let reason =
-                "the cache cannot go back that far: a sliding window has forgotten those tokens";
-            return Err(Error::InvalidArgument(reason.into()));
+        if len == 0 {
+            self.reset();
+            return Ok(());
         }
-        self.layers.iter_mut().for_each(|layer| layer.truncate(len));
+        let refuse = |why: &str| {
+            Err(Error::InvalidArgument(format!("the cache cannot go back that far: {why}")))
+        };
+        if self.has_state() && !(1..=len).contains(&self.len()) {
+            return refuse("recurrent state cannot be cut back");
+        }
+        if !self.key_values().all(|layer| layer.can_truncate(len)) {
+            return refuse("a sliding window has forgotten those tokens");
+        }
+        self.layers.iter_mut().for_each(|layer| layer.key_values.truncate(len));
         Ok(())
     }
 
@@ -98,11 +113,8 @@ impl KvCache {
     pub(crate) fn from_rows(rows: &[(&Self, usize)]) -> Self {
         let Some(&(first, _)) = rows.first() else { return Self::new() };
         let layer = |index: usize| {
-            let sources: Vec<_> =
-                rows.iter().map(|&(cache, row)| (&cache.layers[index], row)).collect();
-            let capacity = sources.iter().map(|(layer, _)| layer.used() + 1).max().unwrap_or(0);
-            let unused = || LayerCache::new(first.dtype, first.inputs.clone());
-            LayerCache::from_rows(&sources, usize::MAX, capacity).unwrap_or_else(unused)
+            let sources = rows.iter().map(|&(cache, row)| (&cache.layers[index], row));
+            LayerCache::from_rows(&Vec::from_iter(sources))
         };
         Self {
             dtype: first.dtype,
@@ -111,9 +123,21 @@ impl KvCache {
         }
     }
 
-    /// The tensors that hold the keys and values. Evaluating them fills the cache and no more.
+    /// All the tensors that it holds. Evaluating them fills the cache and no more.
     pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.layers.iter().flat_map(LayerCache::tensors)
+        self.key_values().flat_map(KeyValues::tensors).chain(self.states())
+    }
+
+    pub(crate) fn states(&self) -> impl Iterator<Item = &Tensor> {
+        self.layers.iter().flat_map(LayerCache::states)
+    }
+
+    pub(crate) fn has_state(&self) -> bool {
+        self.states().next().is_some()
+    }
+
+    fn key_values(&self) -> impl Iterator<Item = &KeyValues> {
+        self.layers.iter().map(|layer| &layer.key_values)
     }
 }
 
@@ -130,15 +154,6 @@ impl fmt::Debug for KvCache {
             .field("dtype", &self.dtype)
             .field("layers", &self.layers.len())
             .field("lengths", &self.lengths())
-            .finish()
-    }
-}
-
-impl fmt::Debug for LayerCache {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LayerCache")
-            .field("lengths", &self.lengths())
-            .field("capacity", &self.capacity())
             .finish()
     }
 }

@@ -1,7 +1,9 @@
 //! All that a model remembers of a sequence.
 
+mod key_values;
 mod kv_cache;
 mod layer_cache;
+mod shared_inputs;
 
 pub use kv_cache::KvCache;
 pub use layer_cache::LayerCache;
