@@ -268,6 +268,7 @@ impl Graph {
         &mut self,
         [q, k, v]: [Handle; 3],
         mask: Option<Handle>,
+        sinks: Option<Handle>,
         scale: f32,
         soft_cap: Option<f32>,
     ) -> Option<Handle> {
@@ -279,18 +280,83 @@ impl Graph {
         );
         assert!(self.extents(k) == [width, keys, kv_heads, batch]);
         assert!(self.extents(v)[1..] == self.extents(k)[1..]);
+        assert!(sinks.is_none_or(|sinks| self.is_dense_f32(sinks, [heads, 1, 1, 1])));
         let mask = self.checked_mask(mask, F16, [keys, queries, heads, batch]);
         let (context, cap) = (self.context(), soft_cap.unwrap_or(0.0));
         // SAFETY: checked above.
         let raw = unsafe {
             let (q, k, v) = (self.raw(q), self.raw(k), self.raw(v));
             let raw = sys::ggml_flash_attn_ext(context, q, k, v, mask, scale, 0.0, cap);
+            sys::ggml_flash_attn_ext_add_sinks(raw, sinks.map_or(null_mut(), |x| self.raw(x)));
             sys::ggml_flash_attn_ext_set_prec(raw, sys::GGML_PREC_F32);
             raw
         };
         let mixed =
             self.supports(self.device, raw).then(|| self.record(raw, F32, None, self.device))?;
         Some(self.count_products(mixed, keys, q))
+    }
+
+    /// Convolves each row of `[kernel - 1 + tokens, channels, batch]` with its row of `weight`, giving
+    /// `[channels, tokens, batch]`.
+    pub fn ssm_conv(&mut self, x: Handle, weight: Handle) -> Handle {
+        let ([len, channels, batch, _], kernel) = (self.extents(x), self.extents(weight)[0]);
+        assert!(self.is_dense_f32(x, [len, channels, batch, 1]) && kernel <= len);
+        assert!(self.is_dense_f32(weight, [kernel, channels, 1, 1]));
+        // SAFETY: checked above.
+        self.add(F32, |graph, context| unsafe {
+            sys::ggml_ssm_conv(context, graph.raw(x), graph.raw(weight))
+        })
+    }
+
+    /// The result and then the new state, if the device has the op. Head `h` takes key head
+    /// `h % key_heads`.
+    pub fn gated_delta_net(
+        &mut self,
+        [q, k, v]: [Handle; 3],
+        [decay, beta]: [Handle; 2],
+        state: Handle,
+    ) -> Option<Handle> {
+        let ([width, heads, tokens, batch], key_heads) = (self.extents(v), self.extents(k)[1]);
+        assert!([q, k].iter().all(|&x| self.is_dense_f32(x, [width, key_heads, tokens, batch])));
+        assert!([decay, beta].iter().all(|&x| self.is_dense_f32(x, [1, heads, tokens, batch])));
+        assert!(self.has_f32_rows(v) && heads % key_heads == 0);
+        assert!(self.is_dense_f32(state, [width, width, heads, batch]));
+        let [q, k, v, decay, beta, before] = [q, k, v, decay, beta, state].map(|x| self.raw(x));
+        // SAFETY: checked above.
+        let raw =
+            unsafe { sys::ggml_gated_delta_net(self.context(), q, k, v, decay, beta, before, 1) };
+        self.add_scan(raw, state, tokens)
+    }
+
+    /// Mamba-2's result and then the new state, if the device has the op. `sequences` must count
+    /// from 0.
+    pub fn ssm_scan(
+        &mut self,
+        state: Handle,
+        x: Handle,
+        [dt, a]: [Handle; 2],
+        [b, c]: [Handle; 2],
+        sequences: Handle,
+    ) -> Option<Handle> {
+        let ([rows, heads, tokens, batch], [width, groups, ..]) =
+            (self.extents(x), self.extents(b));
+        assert!(self.is_dense_f32(state, [width, rows, heads, batch]) && heads % groups == 0);
+        assert!(self.is_dense_f32(x, self.extents(x)) && self.is_dense_f32(a, [1, heads, 1, 1]));
+        assert!(self.is_dense_f32(dt, [heads, tokens, batch, 1]));
+        assert!([b, c].iter().all(|&x| self.is_dense_f32(x, [width, groups, tokens, batch])));
+        assert!(self.is_index(sequences) && self.extents(sequences) == [batch, 1, 1, 1]);
+        let [before, x, dt, a, b, c, ids] = [state, x, dt, a, b, c, sequences].map(|x| self.raw(x));
+        // SAFETY: checked above, and the caller vouches for the sequences.
+        let raw = unsafe { sys::ggml_ssm_scan(self.context(), before, x, dt, a, b, c, ids, 1) };
+        self.add_scan(raw, state, tokens)
+    }
+
+    fn add_scan(&mut self, raw: Raw, state: Handle, tokens: i64) -> Option<Handle> {
+        if self.device == self.cpu() {
+            let work = self.numel(state).saturating_mul(tokens as usize);
+            self.ggml_cpu_work = self.ggml_cpu_work.saturating_add(work);
+        }
+        self.supports(self.device, raw).then(|| self.record(raw, F32, None, self.device))
     }
 
     fn checked_mask(&self, mask: Option<Handle>, dtype: DType, scores: [i64; 4]) -> Raw {
@@ -347,6 +413,10 @@ impl Graph {
 
     fn has_f32_rows(&self, x: Handle) -> bool {
         self.dtype(x) == F32 && self.has_rows(x)
+    }
+
+    fn is_dense_f32(&self, x: Handle, extents: [i64; 4]) -> bool {
+        self.dtype(x) == F32 && self.is_dense(x) && self.extents(x) == extents
     }
 
     fn is_weight(&self, x: Handle) -> bool {

@@ -1,6 +1,6 @@
 //! Ops in words.
 
-use super::Op;
+use super::{Op, Recurrence};
 
 impl Op {
     /// The op as a user would call it.
@@ -13,6 +13,11 @@ impl Op {
             Self::Normalize { centered: false, .. } => "rms_norm".into(),
             Self::Scatter { add: true, .. } => "scatter_add".into(),
             Self::Concat { .. } => "cat".into(),
+            Self::CausalConv { .. } => "causal_conv1d".into(),
+            Self::Scan(recurrence) | Self::ScanState(recurrence) => match recurrence {
+                Recurrence::GatedDelta => "gated_delta_rule".into(),
+                Recurrence::Selective => "selective_scan".into(),
+            },
             other => other.kernel_name(),
         }
     }

@@ -13,12 +13,14 @@ mod tracking;
 
 pub(crate) use executor::{Executor, Request};
 pub(crate) use node::{Node, Operand};
-pub(crate) use op::{Op, Rotation};
+pub(crate) use op::{Attention, Op, Rotation, Terms};
 pub(crate) use program::pending_nodes;
 pub use tracking::no_grad;
 pub(crate) use tracking::{Formula, Tracking};
 
-pub(crate) use crate::kernels::{Binary, Comparison, Reduction, Unary, arange};
+pub(crate) use crate::kernels::{
+    Binary, Comparison, Recurrence, Reduction, Unary, alibi_slopes, arange,
+};
 
 /// The most inputs of one node.
 pub(crate) const MAX_INPUTS: usize = crate::backend::Graph::MAX_SOURCES;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::kernels::{Binary, Comparison, Reduction, Unary};
+use crate::kernels::{Binary, Comparison, Recurrence, Reduction, Unary};
 use crate::layout::Layout;
 
 /// What a node computes. Its result is always dense.
@@ -84,14 +84,56 @@ pub(crate) enum Op {
     /// Gives `[batch, queries, heads, width]`. The inputs have contiguous rows:
     /// - F32 queries `[batch, heads, queries, _]`;
     /// - keys and values `[batch, kv_heads, keys, _]`, both F32 or both F16;
-    /// - if `masked`, an additive F32 `[batch, heads, queries, keys]` of any layout;
-    /// - if `bounded`, I32 `[batch, queries, 2]` with the range of keys that each query sees.
-    Attention {
-        scale: f32,
-        soft_cap: Option<f32>,
-        masked: bool,
-        bounded: bool,
+    /// - then the [`Terms`] that it has.
+    Attention(Attention),
+    /// Of F32 `[batch, tokens, channels]`, a contiguous `[channels, kernel]`, the `kernel - 1` tokens
+    /// before, and a contiguous bias if `biased`. Rows are contiguous. The last input, the next
+    /// state, is there only to be evaluated in the same run.
+    CausalConv {
+        biased: bool,
     },
+    /// The contiguous state `[batch, heads, value_dim, key_dim]` after the last token, from F32:
+    /// - queries and keys `[batch, tokens, groups, key_dim]`, with contiguous rows;
+    /// - values `[batch, tokens, heads, value_dim]`, likewise;
+    /// - decays and rates `[batch, tokens, heads]`, of which selective decays vary only by head;
+    /// - the contiguous state before.
+    ScanState(Recurrence),
+    /// Each token's result, from the inputs of [`ScanState`](Self::ScanState) and then that node.
+    Scan(Recurrence),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Attention {
+    pub scale: f32,
+    pub soft_cap: Option<f32>,
+    /// ALiBi's `max_bias`.
+    pub alibi: Option<f32>,
+    pub masked: bool,
+    pub has_sinks: bool,
+    pub bounded: bool,
+}
+
+/// The optional inputs of attention, in their order.
+pub(crate) struct Terms<'a, T> {
+    /// An additive F32 `[batch, heads, queries, keys]` of any layout.
+    pub mask: Option<&'a T>,
+    /// Contiguous F32 `[heads]`.
+    pub sinks: Option<&'a T>,
+    /// For ALiBi, I64 `[batch]`: the position of the first query among the keys.
+    pub origins: Option<&'a T>,
+    /// I32 `[batch, queries, 2]`: the range of keys that each query sees.
+    pub bounds: Option<&'a T>,
+}
+
+impl Attention {
+    /// Picks them from all the inputs.
+    pub fn terms<'a, T>(&self, inputs: &'a [T]) -> Terms<'a, T> {
+        let mut rest = inputs[3..].iter();
+        let [mask, sinks, origins, bounds] =
+            [self.masked, self.has_sinks, self.alibi.is_some(), self.bounded]
+                .map(|is_given| if is_given { rest.next() } else { None });
+        Terms { mask, sinks, origins, bounds }
+    }
 }
 
 /// Turns pair `i` by `position * frequencies[i]`, and multiplies it by `magnitude`.

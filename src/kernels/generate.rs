@@ -50,3 +50,12 @@ pub(crate) fn bounds_mask(bounds: View<'_>, keys: usize, dtype: DType, out: &mut
         _ => fill(bounds, keys, f32::NEG_INFINITY, cast_slice_mut(out)),
     }
 }
+
+/// `[batch, queries, keys]`: how far each key is from each query, the first of which is at its origin.
+pub(crate) fn distances(origins: View<'_>, [queries, keys]: [usize; 2], out: &mut [f32]) {
+    for (row, out) in out.chunks_exact_mut(keys).enumerate() {
+        let origin: i64 = origins.elements()[origins.start(&[row / queries])];
+        let position = origin + (row % queries) as i64;
+        (0..).zip(out).for_each(|(key, out)| *out = (position - key).abs() as f32);
+    }
+}

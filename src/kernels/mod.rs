@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod causal_conv;
 pub(crate) mod chain;
 mod conv;
 mod copy;
@@ -16,19 +17,22 @@ mod reduce;
 mod rope;
 mod rows;
 mod runs;
+mod scan;
 mod simd;
 mod sort;
 
-pub(crate) use attention::{AttentionArgs, attention};
+pub(crate) use attention::{Alibi, AttentionArgs, alibi_slopes, attention};
+pub(crate) use causal_conv::causal_conv;
 pub(crate) use conv::convolve;
 pub(crate) use copy::{concat, copy};
 pub(crate) use elementwise::{Binary, Comparison, Unary, binary, compare, select, unary};
-pub(crate) use generate::{arange, bounds_mask, random};
+pub(crate) use generate::{arange, bounds_mask, distances, random};
 pub(crate) use index::{checked_indices, gather, scatter, unview};
 pub(crate) use integer_matmul::integer_matmul;
 pub(crate) use reduce::{Reduction, cumsum, reduce};
 pub(crate) use rope::{rope, rope_table};
 pub(crate) use rows::{normalize, softmax};
+pub(crate) use scan::{Recurrence, ScanArgs, read_state, scan};
 pub(crate) use sort::argsort;
 
 use crate::DType;
@@ -56,6 +60,19 @@ impl<'a> View<'a> {
     /// All of `data` as elements, to be indexed through the layout.
     pub fn elements<T: bytemuck::Pod>(&self) -> &'a [T] {
         bytemuck::cast_slice(self.data)
+    }
+
+    /// `len` neighbouring floats, from the start of the sub-tensor at `index`.
+    #[inline(always)]
+    pub fn floats_at(&self, index: &[usize], len: usize) -> &'a [f32] {
+        &self.elements()[self.start(index)..][..len]
+    }
+
+    /// Where the sub-tensor at `index` starts.
+    #[inline(always)]
+    pub fn start(&self, index: &[usize]) -> usize {
+        let steps = index.iter().zip(&self.layout.strides).map(|(index, stride)| index * stride);
+        self.layout.offset + steps.sum::<usize>()
     }
 
     /// The elements of a contiguous view.

@@ -2,7 +2,7 @@
 
 use super::{Context, Tensor, must};
 use crate::DType;
-use crate::graph::Op;
+use crate::graph::{Attention, Op};
 use crate::layout::broadcast_sizes;
 
 /// The options of [`Tensor::flash_attention`]. By default every query sees every key.
@@ -14,6 +14,7 @@ pub struct AttentionOptions {
     pub(crate) causal: Option<bool>,
     pub(crate) window: Option<usize>,
     pub(crate) mask: Option<Tensor>,
+    sinks: Option<Tensor>,
     alibi: Option<f32>,
     scale: Option<f32>,
     soft_cap: Option<f32>,
@@ -41,6 +42,12 @@ impl AttentionOptions {
     /// floats that are added to the scores.
     pub fn mask(self, mask: &Tensor) -> Self {
         Self { mask: Some(mask.clone()), ..self }
+    }
+
+    /// Attention sinks, as in gpt-oss: a logit for each head, `[heads]`, that joins the denominator
+    /// of each softmax and has no value. It is neither scaled nor capped.
+    pub fn sinks(self, sinks: &Tensor) -> Self {
+        Self { sinks: Some(sinks.clone()), ..self }
     }
 
     /// Multiplies the scores by `scale`, in place of `1 / sqrt(head_dim)`.
@@ -225,23 +232,24 @@ impl Tensor {
             };
             mask = Some(additive.broadcast(&scores).in_one_batch(&batch, [heads, queries]));
         }
-        if let Some(max_bias) = options.alibi {
-            let bias = alibi(&self.context, max_bias, ends, [heads, queries, keys]);
-            mask = Some(
-                mask.map_or(bias.clone(), |mask| mask + bias)
-                    .broadcast(&[rows, heads, queries, keys]),
-            );
+        let mut sinks = options.sinks.clone();
+        if let Some(sinks) = &mut sinks {
+            *sinks = sinks.shaped("attention", "sinks", &[heads]).contiguous();
         }
-        let scale = options.scale.unwrap_or((self.size(-1) as f32).sqrt().recip());
-        let op = Op::Attention {
-            scale,
+        let origins = options.alibi.map(|_| {
+            let origins = Vec::from_iter(ends.iter().map(|&end| end as i64 - queries as i64));
+            must(self.context.tensor(&origins, ends.len())).broadcast(&[rows])
+        });
+        let op = Op::Attention(Attention {
+            scale: options.scale.unwrap_or((self.size(-1) as f32).sqrt().recip()),
             soft_cap: options.soft_cap,
+            alibi: options.alibi,
             masked: mask.is_some(),
+            has_sinks: sinks.is_some(),
             bounded: ranges.is_some(),
-        };
-        inputs.extend(
-            mask.into_iter().chain(ranges.map(|ranges| ranges.broadcast(&[rows, queries, 2]))),
-        );
+        });
+        let bounds = ranges.map(|ranges| ranges.broadcast(&[rows, queries, 2]));
+        inputs.extend([mask, sinks, origins, bounds].into_iter().flatten());
         let mixed =
             Self::apply(op, DType::F32, &[rows, queries, heads, width], &Vec::from_iter(&inputs));
         mixed.transpose(1, 2).reshaped(sizes)
@@ -254,26 +262,4 @@ impl Tensor {
         self.broadcast(&[batch, &tail].concat())
             .reshaped(&[&[batch.iter().product()], &tail[..]].concat())
     }
-}
-
-/// The bias `[rows, heads, queries, keys]`.
-#[track_caller]
-fn alibi(
-    context: &Context,
-    max_bias: f32,
-    ends: &[usize],
-    [heads, queries, keys]: [usize; 3],
-) -> Tensor {
-    // Past the largest power of two, heads take the slopes that lie between the earlier ones.
-    let whole = 1 << heads.ilog2();
-    let step =
-        |head: usize| if head < whole { head as f32 + 1.0 } else { (head - whole) as f32 + 0.5 };
-    let slopes: Vec<f32> =
-        (0..heads).map(|head| -(-max_bias * step(head) / whole as f32).exp2()).collect();
-    let positions: Vec<i64> =
-        ends.iter().flat_map(|&end| end as i64 - queries as i64..end as i64).collect();
-    let distances = (must(context.tensor(&positions, (ends.len(), 1, queries, 1)))
-        - context.arange(keys))
-    .abs();
-    distances * must(context.tensor(&slopes, (heads, 1, 1)))
 }

@@ -32,6 +32,7 @@ mod pool;
 mod profile;
 mod promote;
 mod rearrange;
+mod recurrent;
 mod reduce;
 mod rope;
 mod scheduler;

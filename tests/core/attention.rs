@@ -9,7 +9,11 @@ use crate::naive::{Array, softmax};
 use crate::support::{assert_close, every_target, values};
 
 /// `adjust` gets a scaled score, and its batch, head, query and key.
-fn attention([q, k, v]: [&Array; 3], adjust: impl Fn(f64, [usize; 4]) -> f64) -> Array {
+fn attention(
+    [q, k, v]: [&Array; 3],
+    sinks: Option<&Array>,
+    adjust: impl Fn(f64, [usize; 4]) -> f64,
+) -> Array {
     let (group, keys, width) = (q.sizes[1] / k.sizes[1], k.sizes[2], q.sizes[3]);
     let mut data = Vec::new();
     Array::from_fn(&q.sizes[..3], |i| {
@@ -18,19 +22,20 @@ fn attention([q, k, v]: [&Array; 3], adjust: impl Fn(f64, [usize; 4]) -> f64) ->
             let products = (0..width).map(|d| q.at(&[b, h, t, d]) * k.at(&[b, h / group, key, d]));
             adjust(products.sum::<f64>() / (width as f64).sqrt(), [b, h, t, key])
         };
-        let weights = softmax(&(0..keys).map(score).collect::<Vec<_>>());
+        let weights =
+            softmax(&Vec::from_iter((0..keys).map(score).chain(sinks.map(|x| x.data[h]))));
         let mix =
             |d| (0..keys).map(|key| weights[key] * v.at(&[b, h / group, key, d])).sum::<f64>();
-        data.extend((0..width).map(mix));
+        data.extend((0..v.sizes[3]).map(mix));
         0.0
     });
-    Array { sizes: q.sizes.clone(), data }
+    Array { sizes: [&q.sizes[..3], &v.sizes[3..]].concat(), data }
 }
 
 #[test]
 fn attention_follows_its_options() {
     for (ctx, device) in every_target() {
-        for seed in 0..60 {
+        for seed in 0..120 {
             let rng = &mut Pcg64Mcg::seed_from_u64(seed);
             let (batch, kv_heads) = (rng.random_range(1..3), rng.random_range(1..3));
             let heads = kv_heads << rng.random_range(0..3);
@@ -48,16 +53,22 @@ fn attention_follows_its_options() {
             options = if capped { options.soft_cap(2.0) } else { options };
             options = if alibi { options.alibi(8.0) } else { options };
             options = if masked { options.mask(&bias.tensor(&ctx)) } else { options };
-            let expected = attention([&q, &k, &v], |mut score, [b, h, query, key]| {
-                let back = (keys - queries + query) as f64 - key as f64;
-                if causal && back < 0.0 || windowed && back.abs() >= 5.0 {
-                    return f64::NEG_INFINITY;
-                }
-                score = if capped { 2.0 * (score / 2.0).tanh() } else { score };
-                let slope = 2f64.powf(-8.0 * (h + 1) as f64 / heads as f64);
-                score -= if alibi { slope * back.abs() } else { 0.0 };
-                score + if masked { bias.at(&[b, 0, query, key]) } else { 0.0 }
-            });
+            let sinks =
+                Some(Array::random(&[heads], rng).map(|x| 4.0 * x)).filter(|_| seed % 2 == 0);
+            if let Some(sinks) = &sinks {
+                options = options.sinks(&sinks.tensor(&ctx));
+            }
+            let expected =
+                attention([&q, &k, &v], sinks.as_ref(), |mut score, [b, h, query, key]| {
+                    let back = (keys - queries + query) as f64 - key as f64;
+                    if causal && back < 0.0 || windowed && back.abs() >= 5.0 {
+                        return f64::NEG_INFINITY;
+                    }
+                    score = if capped { 2.0 * (score / 2.0).tanh() } else { score };
+                    let slope = 2f64.powf(-8.0 * (h + 1) as f64 / heads as f64);
+                    score -= if alibi { slope * back.abs() } else { 0.0 };
+                    score + if masked { bias.at(&[b, 0, query, key]) } else { 0.0 }
+                });
 
             let dtype = if half { DType::F16 } else { DType::F32 };
             let [k, v] = [k, v].map(|x| x.tensor(&ctx).to(dtype).to_device(&device));
@@ -76,15 +87,17 @@ fn a_cache_that_grows_forks_and_is_cut_gives_the_whole_attention() {
         true => f64::NEG_INFINITY,
         false => score,
     };
-    let expected = attention([&q, &k, &v], causal);
+    let sinks = Array::random(&[4], rng).map(|x| 2.0 * x);
+    let expected = attention([&q, &k, &v], Some(&sinks), causal);
     for (ctx, device) in every_target() {
         let whole = expected.tensor(&ctx);
         let inputs = [&q, &k, &v].map(|x| x.tensor(&ctx).to_device(&device));
         ctx.eval(&inputs).unwrap();
+        let options = AttentionOptions::new().sinks(&sinks.tensor(&ctx));
         let step = |cache: &mut KvCache, count: usize| {
             let start = cache.len();
             let [q, k, v] = inputs.each_ref().map(|x| x.narrow(2, start, count));
-            let mixed = cache.layer(0).attend(&q, &k, &v);
+            let mixed = cache.layer(0).attend_with(&q, &k, &v, &options);
             let expected = whole.narrow(2, start, count).to_vec::<f32>().unwrap();
             let expected: Vec<_> = expected.into_iter().map(f64::from).collect();
             assert_close(&values(&mixed), &expected, 3e-3, || format!("{start} on {device:?}"));

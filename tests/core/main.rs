@@ -6,6 +6,7 @@ mod chains;
 mod devices;
 mod models;
 mod naive;
+mod recurrent;
 mod scheduler;
 mod support;
 mod threads;

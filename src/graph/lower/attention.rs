@@ -4,8 +4,8 @@ use super::{Lowering, Shared};
 use crate::DType::{self, F16, F32, I32};
 use crate::Result;
 use crate::backend::{Arithmetic, Function, Handle};
-use crate::graph::Op;
 use crate::graph::program::{Edge, Step};
+use crate::graph::{Attention, Terms};
 use crate::kernels;
 use crate::layout::Layout;
 
@@ -17,18 +17,18 @@ const ACCURATE_WIDTH: usize = 64;
 const COMMON_WIDTHS: [usize; 6] = [64, 80, 96, 112, 128, 256];
 
 impl Lowering<'_> {
-    pub(super) fn attention(&mut self, step: &Step) -> Result<Option<Handle>> {
-        let Op::Attention { scale, soft_cap, masked, bounded } = step.op else { return Ok(None) };
-        let x = &step.inputs;
-        let (mask, bounds) = (masked.then(|| &x[3]), bounded.then(|| &x[x.len() - 1]));
+    pub(super) fn attention(&mut self, step: &Step, options: Attention) -> Result<Option<Handle>> {
+        let (x, Attention { scale, soft_cap, alibi, .. }) = (&step.inputs, options);
+        let Terms { mask, sinks, origins, bounds } = options.terms(x);
         let (keys, [batch, queries, heads, width]) =
             (x[1].layout.sizes[2], [0, 1, 2, 3].map(|dim| step.sizes[dim]));
         // A given mask may hold biases that F16, the type of the flash kernel's mask, would round.
-        let suits_flash = self.steps[x[1].step].dtype == F16 && !masked;
+        let suits_flash = self.steps[x[1].step].dtype == F16 && mask.is_none() && alibi.is_none();
         let accurate_on_cpu = queries >= ACCURATE_QUERIES && width.is_multiple_of(ACCURATE_WIDTH);
         if self.on_cpu() && !(suits_flash && accurate_on_cpu) {
             return Ok(None);
         }
+        let sinks = sinks.map(|sinks| self.dense(sinks));
         let is_remote_cpu = self.graph.backend().is_remote_cpu();
         let is_common = COMMON_WIDTHS.contains(&width) && x[1].layout.sizes[3] == width;
         if suits_flash && (is_common || is_remote_cpu || !self.graph.backend().is_remote()) {
@@ -39,7 +39,9 @@ impl Lowering<'_> {
                 self.rows(&x[2])
             };
             let visible = bounds.map(|bounds| self.bounds_mask(bounds, keys, F16));
-            if let Some(mixed) = self.graph.flash_attention([q, k, v], visible, scale, soft_cap) {
+            if let Some(mixed) =
+                self.graph.flash_attention([q, k, v], visible, sinks, scale, soft_cap)
+            {
                 return Ok(Some(mixed));
             }
         }
@@ -52,21 +54,45 @@ impl Lowering<'_> {
             }
             (mask, _) => mask.map(|mask| self.dense(&mask.unrepeated(0..2))).or(visible),
         };
+        let mask = match alibi.zip(origins) {
+            Some((max_bias, origins)) => {
+                let bias = self.alibi(max_bias, origins, [batch, heads, queries, keys])?;
+                Some(mask.map_or(bias, |mask| self.graph.arithmetic(Arithmetic::Add, bias, mask)))
+            }
+            None => mask,
+        };
         let [q, k] = [0, 1].map(|input| self.matrices(&x[input]));
         let mut scores = self.graph.matmul(k, q);
         if let Some(cap) = soft_cap {
             scores = self.graph.function(Function::Scale(scale / cap), scores);
             scores = self.graph.function(Function::Tanh, scores);
         }
-        // A term too small to matter, but which makes a fully masked row zeros and not NaN.
-        let sinks = self.try_share(Shared::Sinks(heads), |this| {
-            this.graph.constant(F32, &[heads], &vec![f32::MIN; heads])
-        })?;
+        let sinks = match sinks {
+            Some(sinks) => sinks,
+            // A term too small to matter, but which makes a fully masked row zeros and not NaN.
+            None => self.try_share(Shared::Sinks(heads), |this| {
+                this.graph.constant(F32, &[heads], &vec![f32::MIN; heads])
+            })?,
+        };
         let weights = self.graph.masked_softmax(scores, mask, soft_cap.unwrap_or(scale), sinks);
         let values = self.dense(&x[2].with(x[2].layout.transpose(2, 3)));
         let mixed = self.graph.matmul(values, weights);
         let by_query = Layout::dense(&[batch, heads, queries, width]).transpose(1, 2);
         Ok(Some(self.dense_from(mixed, &by_query)))
+    }
+
+    /// The bias for scores of `sizes`.
+    fn alibi(&mut self, max_bias: f32, origins: &Edge, sizes: [usize; 4]) -> Result<Handle> {
+        let ([batch, heads, queries, keys], inputs) = (sizes, [self.input(origins)]);
+        let distances = self.kernel(F32, &[batch, 1, queries, keys], &inputs, move |_, x, out| {
+            kernels::distances(x[0], [queries, keys], bytemuck::cast_slice_mut(out));
+            Ok(())
+        });
+        let distances = self.early_if_given(origins, distances);
+        let slopes = kernels::alibi_slopes(max_bias, heads);
+        let slopes = self.graph.constant(F32, &[heads, 1, 1], &slopes)?;
+        let distances = self.graph.repeat(distances, &sizes);
+        Ok(self.graph.arithmetic(Arithmetic::Mul, distances, slopes))
     }
 
     /// F16 values as F32. ggml's CPU kernels take rows many times faster than they cast, so each

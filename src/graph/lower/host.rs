@@ -6,8 +6,8 @@ use smallvec::SmallVec;
 use super::{Lowering, Shared};
 use crate::backend::{Handle, Kernel};
 use crate::graph::program::{Edge, Step};
-use crate::graph::{MAX_INPUTS, Op, Rotation};
-use crate::kernels::{self, AttentionArgs, Cpu, View};
+use crate::graph::{Attention, MAX_INPUTS, Op, Rotation, Terms};
+use crate::kernels::{self, Alibi, AttentionArgs, Cpu, View};
 use crate::layout::Layout;
 use crate::{DType, Error, Result};
 
@@ -145,12 +145,33 @@ fn run(
         Op::Rope(Rotation { ref frequencies, halves, .. }) => {
             kernels::rope(cpu, x[0], x[1].dense(), frequencies.len(), halves, cast_slice_mut(out));
         }
-        Op::Attention { scale, soft_cap, masked, bounded } => {
-            let (mask, bounds) = (masked.then(|| x[3]), bounded.then(|| x[x.len() - 1]));
-            let args = AttentionArgs { q: x[0], k: x[1], v: x[2], mask, bounds, scale, soft_cap };
+        Op::Attention(options @ Attention { scale, soft_cap, .. }) => {
+            let Terms { mask, sinks, origins, bounds } = options.terms(x);
+            let slopes =
+                options.alibi.map(|most| kernels::alibi_slopes(most, x[0].layout.sizes[1]));
+            let args = AttentionArgs {
+                q: x[0],
+                k: x[1],
+                v: x[2],
+                mask: mask.copied(),
+                sinks: sinks.map(View::dense),
+                alibi: slopes
+                    .as_ref()
+                    .zip(origins)
+                    .map(|(slopes, &origins)| Alibi { slopes, origins }),
+                bounds: bounds.copied(),
+                scale,
+                soft_cap,
+            };
             kernels::attention(cpu, &args, cast_slice_mut(out))?;
         }
-        Op::Stored | Op::Zeros | Op::Scatter { .. } => unreachable!("{op:?} is lowered elsewhere"),
+        Op::CausalConv { biased } => {
+            let bias = biased.then(|| x[3].dense());
+            kernels::causal_conv(cpu, [x[0], x[2]], x[1].dense(), bias, cast_slice_mut(out))?;
+        }
+        Op::Stored | Op::Zeros | Op::Scatter { .. } | Op::ScanState(_) | Op::Scan(_) => {
+            unreachable!("{op:?} is lowered elsewhere")
+        }
     }
     Ok(())
 }

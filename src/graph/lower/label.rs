@@ -26,8 +26,11 @@ pub(super) fn label(steps: &[Step], step: &Step, role: &Role<'_>) -> String {
         (_, Op::MatMul | Op::ExpertMatMul) => {
             format!("matmul {:?} by {}", step.inputs[0].layout.sizes, operand(&step.inputs[1]))
         }
-        (_, Op::Attention { .. }) => {
+        (_, Op::Attention(_)) => {
             format!("attention {:?} to {}", step.inputs[0].layout.sizes, operand(&step.inputs[1]))
+        }
+        (_, op @ (Op::CausalConv { .. } | Op::Scan(_) | Op::ScanState(_))) => {
+            format!("{} {:?}", op.describe(), step.sizes)
         }
         (_, op) => format!("{} {:?}", op.kernel_name(), step.sizes),
     }

@@ -10,8 +10,11 @@ mod host;
 mod label;
 mod native;
 mod operands;
+mod recurrent;
 
 use std::convert::Infallible;
+
+use rustc_hash::FxHashMap;
 
 use super::passes::fusion::{self, Role};
 use super::passes::{gate, trim};
@@ -59,6 +62,8 @@ struct Lowering<'a> {
     /// The dense tensor of each step so far.
     values: Vec<Option<Handle>>,
     shared: Vec<(Shared, Handle)>,
+    /// For the step of a scan's state, the tensor that has the scan's result too.
+    scans: FxHashMap<usize, Handle>,
     slots: Vec<Slot>,
     isa: Isa,
     /// Whether the CPU prefers ggml's kernels to ours.
@@ -71,8 +76,16 @@ pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wir
     let isa = Isa::new(Level::Avx2).filter(|_| kernels == Kernels::Avx2).unwrap_or_else(Isa::best);
     let plain_ggml = kernels == Kernels::Ggml || isa == Isa::PORTABLE;
     let values = vec![None; steps.len()];
-    let mut lowering =
-        Lowering { steps, graph, values, shared: Vec::new(), slots: Vec::new(), isa, plain_ggml };
+    let mut lowering = Lowering {
+        steps,
+        graph,
+        values,
+        shared: Vec::new(),
+        scans: FxHashMap::default(),
+        slots: Vec::new(),
+        isa,
+        plain_ggml,
+    };
     let mut outputs = Vec::new();
     for (at, step) in steps.iter().enumerate().filter(|(_, step)| step.op == Op::Stored) {
         lowering.slots.push(Slot::Stored { step: at });
@@ -88,7 +101,7 @@ pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wir
         lowering.graph.device = step.device;
         let role = &roles[at];
         lowering.values[at] = Some(match role {
-            Role::Alone => lowering.compute(step)?,
+            Role::Alone => lowering.compute(at)?,
             Role::Swallowed => continue,
             Role::Product(product) => lowering.product(step, product),
             Role::Chain(members) => lowering.chain(step, members),
@@ -106,7 +119,13 @@ pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wir
 }
 
 impl Lowering<'_> {
-    fn compute(&mut self, step: &Step) -> Result<Handle> {
+    fn compute(&mut self, at: usize) -> Result<Handle> {
+        let step = &self.steps[at];
+        match step.op {
+            Op::ScanState(recurrence) => return self.scan_state(at, recurrence),
+            Op::Scan(recurrence) => return self.scan(at, recurrence),
+            _ => {}
+        }
         // Products that our kernels can compute do not come here.
         let is_product =
             matches!(step.op, Op::MatMul | Op::ExpertMatMul) && step.dtype == DType::F32;

@@ -68,7 +68,8 @@ impl Lowering<'_> {
             Op::Rope(ref rotation) if step.sizes[3].is_multiple_of(2) => {
                 Some(self.rope(&x[0], &x[1], rotation)?)
             }
-            Op::Attention { .. } => self.attention(step)?,
+            Op::Attention(options) => self.attention(step, options)?,
+            Op::CausalConv { .. } => Some(self.causal_conv(step)),
             Op::ArgSort { descending } if on_device && self.steps[x[0].step].dtype == F32 => {
                 Some(self.argsort(step, descending))
             }

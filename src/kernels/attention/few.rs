@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{BLOCK, Job, Query, normalizer};
+use super::{BLOCK, Job, Query};
 use crate::Result;
 use crate::cpu::Workers;
 use crate::kernels::simd::tiles::{Dots, Product, Rows, widen};
@@ -56,7 +56,7 @@ pub(super) fn attend<S: Simd, E: Element>(
         scan::<S, E>(simd, job, first, edge(task % runs)..edge(task % runs + 1), state)
     })?;
     for (group, states) in scratch.floats().chunks_exact(runs * len).enumerate() {
-        merge::<S>(job, states, result(first_of(group)));
+        merge::<S>(job, first_of(group), states, result(first_of(group)));
     }
     Ok(())
 }
@@ -70,7 +70,7 @@ pub(super) fn whole<S: Simd, E: Element>(
 ) -> Result<()> {
     let mut state = Scratch::new(job.group * state_len::<S>(job))?;
     scan::<S, E>(simd, job, first, job.visible(first), state.floats())?;
-    merge::<S>(job, state.floats(), out);
+    merge::<S>(job, first, state.floats(), out);
     Ok(())
 }
 
@@ -145,6 +145,7 @@ fn weigh<S: Simd>(
         move || {
             job.cap(simd, scores);
             scores[keys.len()..].fill(f32::NEG_INFINITY);
+            job.add_alibi(query, keys.clone(), scores, 1);
             job.add_mask(query, keys, scores, 1);
             let (sums, highest) = state.split_at_mut(state.len() - S::LANES);
             let highest = &mut highest[S::LANES - 1];
@@ -173,7 +174,7 @@ fn weigh<S: Simd>(
 }
 
 /// Combines the states of a group's runs of keys into its result.
-fn merge<S: Simd>(job: &Job<'_>, states: &[f32], out: &mut [f32]) {
+fn merge<S: Simd>(job: &Job<'_>, first: Query, states: &[f32], out: &mut [f32]) {
     let step = state_len::<S>(job);
     for (row, out) in out.chunks_exact_mut(job.value_dim).enumerate() {
         let runs = states.chunks_exact(step).skip(row).step_by(job.group);
@@ -185,7 +186,7 @@ fn merge<S: Simd>(job: &Job<'_>, states: &[f32], out: &mut [f32]) {
             total += weight * state[step - 2 * S::LANES..][..S::LANES].iter().sum::<f32>();
             out.iter_mut().zip(state).for_each(|(to, sum)| *to += weight * sum);
         }
-        let factor = normalizer(total);
+        let factor = job.normalizer(first.head + row, top, total);
         out.iter_mut().for_each(|value| *value *= factor);
     }
 }

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{BLOCK, Job, Query, few, normalizer};
+use super::{BLOCK, Job, Query, few};
 use crate::Result;
 use crate::cpu::Workers;
 use crate::kernels::simd::tiles::{PANEL_VECTORS, Product, Rows, transpose, widen};
@@ -76,7 +76,8 @@ fn run_task<S: Simd, E: Element>(
         for (lane, &query) in panel.queries.iter().enumerate() {
             // SAFETY: each query belongs to one task.
             let out = unsafe { out.slice(job.destination(query), job.value_dim) };
-            let (factor, mut any_nan) = (normalizer(panel.totals[lane]), false);
+            let factor = job.normalizer(query.head, panel.highest[lane], panel.totals[lane]);
+            let mut any_nan = false;
             for (to, sum) in out.iter_mut().zip(&values[lane * value_step..]) {
                 *to = sum * factor;
                 any_nan |= to.is_nan();
@@ -175,6 +176,11 @@ impl<'a> Panel<'a> {
                 }
             }
             None => {}
+        }
+        if job.args.alibi.is_some() {
+            for (lane, &query) in self.queries.iter().enumerate() {
+                job.add_alibi(query, seen.clone(), &mut scores[lane..], width);
+            }
         }
         if self.seen_by_all.start <= seen.start && seen.end <= self.seen_by_all.end {
             return;

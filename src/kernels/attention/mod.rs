@@ -28,11 +28,31 @@ pub(crate) struct AttentionArgs<'a> {
     pub v: View<'a>,
     /// F32 `[B, H, T, S]`, added to the scores.
     pub mask: Option<View<'a>>,
+    /// `[H]`: a logit that joins each of the head's softmaxes, and has no value.
+    pub sinks: Option<&'a [f32]>,
+    pub alibi: Option<Alibi<'a>>,
     /// I32 `[B, T, 2]`: query `(b, t)` sees the keys `start..end`. The others may hold anything.
     pub bounds: Option<View<'a>>,
     pub scale: f32,
     /// Makes a scaled score `cap * tanh(score / cap)`, before the mask.
     pub soft_cap: Option<f32>,
+}
+
+/// Adds the distance from the query to the key, times the head's slope, to each score.
+#[derive(Clone, Copy)]
+pub(crate) struct Alibi<'a> {
+    pub slopes: &'a [f32],
+    /// I64 `[B]`: the position of the first query among the keys.
+    pub origins: View<'a>,
+}
+
+/// The negative slope of each head, of which the shallowest is `-2^-max_bias`.
+pub(crate) fn alibi_slopes(max_bias: f32, heads: usize) -> Vec<f32> {
+    // Past the largest power of two, heads take the slopes that lie between the earlier ones.
+    let whole = 1 << heads.ilog2();
+    let step =
+        |head: usize| if head < whole { head as f32 + 1.0 } else { (head - whole) as f32 + 0.5 };
+    (0..heads).map(|head| -(-max_bias * step(head) / whole as f32).exp2()).collect()
 }
 
 /// Writes the dense `[B, T, H, Dv]` result. A query that sees no key gives zeros.
@@ -90,13 +110,12 @@ impl<'a> Job<'a> {
     }
 
     fn query(&self, query: Query) -> &'a [f32] {
-        let q = self.args.q;
-        &q.elements()[start(q, &[query.batch, query.head, query.position])..][..self.dim]
+        self.args.q.floats_at(&[query.batch, query.head, query.position], self.dim)
     }
 
     fn keys_and_values<E: Element>(&self, query: Query) -> [Rows<'a, E>; 2] {
         [self.args.k, self.args.v].map(|view| {
-            let first = start(view, &[query.batch, query.head / self.group]);
+            let first = view.start(&[query.batch, query.head / self.group]);
             Rows::new(&view.elements()[first..], view.layout.strides[2])
         })
     }
@@ -105,7 +124,7 @@ impl<'a> Job<'a> {
     fn visible(&self, query: Query) -> Range<usize> {
         let Some(bounds) = self.args.bounds else { return 0..self.keys };
         let [first, end] = [0, 1].map(|side| {
-            let bound: i32 = bounds.elements()[start(bounds, &[query.batch, query.position, side])];
+            let bound: i32 = bounds.elements()[bounds.start(&[query.batch, query.position, side])];
             (bound.max(0) as usize).min(self.keys)
         });
         first..end.max(first)
@@ -115,11 +134,29 @@ impl<'a> Job<'a> {
     #[inline(always)]
     fn add_mask(&self, query: Query, keys: Range<usize>, scores: &mut [f32], step: usize) {
         let Some(mask) = self.args.mask else { return };
-        let first = start(mask, &[query.batch, query.head, query.position, keys.start]);
+        let first = mask.start(&[query.batch, query.head, query.position, keys.start]);
         let (terms, stride) = (&mask.elements::<f32>()[first..], mask.layout.strides[3]);
         for key in 0..keys.len() {
             scores[key * step] += terms[key * stride];
         }
+    }
+
+    /// Adds ALiBi's bias of `query` for `keys` to scores that are `step` apart.
+    #[inline(always)]
+    fn add_alibi(&self, query: Query, keys: Range<usize>, scores: &mut [f32], step: usize) {
+        let Some(Alibi { slopes, origins }) = self.args.alibi else { return };
+        let origin: i64 = origins.elements()[origins.start(&[query.batch])];
+        let first = (origin + query.position as i64 - keys.start as i64) as f32;
+        for key in 0..keys.len() {
+            scores[key * step] += slopes[query.head] * (first - key as i32 as f32).abs();
+        }
+    }
+
+    /// What turns a head's weighted sums into means, if its weights are relative to the score `top`.
+    /// No visible key gives a total of 0, and zeros.
+    fn normalizer(&self, head: usize, top: f32, total: f32) -> f32 {
+        let total = self.args.sinks.map_or(total, |sinks| total + (sinks[head] - top).exp());
+        if total == 0.0 { 0.0 } else { total.recip() }
     }
 
     /// Applies the soft cap to whole vectors of scores.
@@ -146,15 +183,4 @@ impl<'a> Job<'a> {
     fn destination(&self, query: Query) -> usize {
         ((query.batch * self.queries + query.position) * self.heads + query.head) * self.value_dim
     }
-}
-
-/// Where the sub-tensor at `index` starts.
-fn start(view: View<'_>, index: &[usize]) -> usize {
-    let steps = index.iter().zip(&view.layout.strides).map(|(index, stride)| index * stride);
-    view.layout.offset + steps.sum::<usize>()
-}
-
-/// What turns weighted sums into means. No visible key gives a total of 0, and zeros.
-fn normalizer(total: f32) -> f32 {
-    if total == 0.0 { 0.0 } else { total.recip() }
 }

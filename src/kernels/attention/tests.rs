@@ -69,7 +69,17 @@ impl Case {
             layout,
         });
         let mask = self.mask.as_ref().map(Operand::view);
-        AttentionArgs { q, k, v, mask, bounds, scale: SCALE, soft_cap: self.soft_cap }
+        AttentionArgs {
+            q,
+            k,
+            v,
+            mask,
+            sinks: None,
+            alibi: None,
+            bounds,
+            scale: SCALE,
+            soft_cap: self.soft_cap,
+        }
     }
 
     fn expected(&self) -> Vec<f64> {

@@ -47,11 +47,7 @@ pub(super) fn gradients(y: &Tensor, x: &[Tensor], g: &Tensor) -> Result<Vec<Opti
             let back = Op::Rope(Rotation { frequencies, ..rotation.clone() });
             first(Tensor::apply(back, DType::F32, g.sizes(), &[&g.contiguous_rows(), &x[1]]))
         }
-        Op::Attention { scale, soft_cap, masked, bounded } => {
-            let (mask, bounds) = (masked.then(|| &x[3]), bounded.then(|| &x[x.len() - 1]));
-            let (q, k, v) = (&x[0], &x[1], &x[2]);
-            attention::Inputs { q, k, v, mask, bounds, scale, soft_cap }.gradients(g)
-        }
+        Op::Attention(options) => attention::gradients(options, x, g)?,
         ref op => return refuse(format!("{op:?}")),
     })
 }
@@ -87,7 +83,7 @@ fn products_before(x: &Tensor) -> Tensor {
     reaches.fold(shifted(x, 1), |products, reach| shifted(&products, reach) * products)
 }
 
-pub(super) fn softmax(y: &Tensor, g: &Tensor) -> Tensor {
+fn softmax(y: &Tensor, g: &Tensor) -> Tensor {
     y * (g - (g * y).sum(keepdim(-1)))
 }
 

@@ -1,0 +1,155 @@
+//! Scans, and the causal convolution as ggml's own ops.
+
+use bytemuck::cast_slice_mut;
+
+use super::Lowering;
+use super::host::Input;
+use crate::DType::{F32, I32};
+use crate::Result;
+use crate::backend::{Arithmetic, Handle};
+use crate::graph::program::{Edge, Step};
+use crate::graph::{Op, Recurrence};
+use crate::kernels::{self, ScanArgs};
+use crate::layout::Layout;
+
+// The sizes that every GPU's kernels take. A worker claims to take any, as does CUDA for the first
+// two, and then they abort.
+const CONV_KERNELS: [usize; 3] = [3, 4, 5];
+const DELTA_WIDTHS: [usize; 3] = [32, 64, 128];
+const SELECTIVE_WIDTHS: [usize; 2] = [128, 256];
+const CONV_CHANNELS: usize = 128;
+const SELECTIVE_ROWS: usize = 16;
+
+impl Lowering<'_> {
+    /// The value of [`Op::ScanState`], whose step is `at`.
+    pub(super) fn scan_state(&mut self, at: usize, recurrence: Recurrence) -> Result<Handle> {
+        let step = &self.steps[at];
+        let (x, values) = (&step.inputs[..], &step.inputs[2].layout);
+        let both = match self.native_scan(recurrence, x)? {
+            Some(both) => both,
+            // One token's result is read from the new state, which saves copying that.
+            None if values.sizes[1] == 1 => return Ok(self.host_scan(recurrence, x, 0)),
+            None => self.host_scan(recurrence, x, values.numel()),
+        };
+        self.scans.insert(at, both);
+        Ok(self.own_copy(both, Layout { offset: values.numel(), ..Layout::dense(&step.sizes) }))
+    }
+
+    /// The value of [`Op::Scan`], whose step is `at`.
+    pub(super) fn scan(&mut self, at: usize, recurrence: Recurrence) -> Result<Handle> {
+        let step = &self.steps[at];
+        let (x, after) = (&step.inputs[..6], step.inputs[6].step);
+        let both = match self.scans.get(&after) {
+            Some(&both) => both,
+            None if step.sizes[1] == 1 => {
+                let inputs: Vec<Input> = step.inputs.iter().map(|edge| self.input(edge)).collect();
+                return Ok(self.kernel(F32, &step.sizes, &inputs, move |cpu, x, out| {
+                    let args = ScanArgs::new(recurrence, x);
+                    kernels::read_state(cpu, &args, x[6].dense(), cast_slice_mut(out))
+                }));
+            }
+            // The state was evaluated on its own.
+            None => match self.native_scan(recurrence, x)? {
+                Some(both) => both,
+                None => self.host_scan(recurrence, x, step.numel()),
+            },
+        };
+        let is_overwritten = |later: &Step| later.in_place && later.inputs[0].step == at;
+        let y = Layout::dense(&step.sizes);
+        Ok(match step.kept_on.is_some() || self.steps[at..].iter().any(is_overwritten) {
+            true => self.own_copy(both, y),
+            false => self.dense_from(both, &y),
+        })
+    }
+
+    fn own_copy(&mut self, base: Handle, part: Layout) -> Handle {
+        if self.graph.device_of(base) == self.graph.cpu() && self.on_cpu() {
+            return self.host_copy(base, part, F32);
+        }
+        let part = self.graph.view(base, &part).expect("the part is dense");
+        self.graph.copy(part, F32)
+    }
+
+    /// The result, of which `results` elements are all or none, and then the state.
+    fn host_scan(&mut self, recurrence: Recurrence, x: &[Edge], results: usize) -> Handle {
+        let inputs: Vec<Input> = x.iter().map(|edge| self.input(edge)).collect();
+        let total = [results + x[5].layout.numel()];
+        let sizes = if results == 0 { &x[5].layout.sizes[..] } else { &total };
+        self.kernel(F32, sizes, &inputs, move |cpu, x, out| {
+            let (y, state) = cast_slice_mut(out).split_at_mut(results);
+            kernels::scan(cpu, &ScanArgs::new(recurrence, x), y, state)
+        })
+    }
+
+    /// The result and then the state, unless ggml is not wanted or cannot compute them here.
+    fn native_scan(&mut self, recurrence: Recurrence, x: &[Edge]) -> Result<Option<Handle>> {
+        let [batch, tokens, heads, value_dim] = [0, 1, 2, 3].map(|dim| x[2].layout.sizes[dim]);
+        let [groups, key_dim] = [2, 3].map(|dim| x[1].layout.sizes[dim]);
+        // CUDA counts bytes in `int`.
+        let is_huge = |edge: &Edge| edge.layout.numel() > i32::MAX as usize / size_of::<f32>();
+        if self.on_cpu() && !self.plain_ggml || x.iter().any(is_huge) {
+            return Ok(None);
+        }
+        Ok(match recurrence {
+            Recurrence::GatedDelta
+                if key_dim == value_dim
+                    && (self.on_any_cpu() || DELTA_WIDTHS.contains(&key_dim)) =>
+            {
+                // ggml's heads take the key heads in turn, and not in groups.
+                let [q, k] = [0, 1].map(|input| {
+                    let repeats = if groups == 1 { 1 } else { heads / groups };
+                    let repeated = self.dense(&x[input].with(x[input].layout.insert(3, repeats)));
+                    self.reshaped(repeated, &[batch, tokens, groups * repeats, key_dim])
+                });
+                let [decay, beta] =
+                    [3, 4].map(|input| self.dense(&x[input].with(x[input].layout.insert(3, 1))));
+                let (v, state) = (self.rows(&x[2]), self.dense(&x[5]));
+                self.graph.gated_delta_net([q, k, v], [decay, beta], state)
+            }
+            Recurrence::Selective
+                if self.on_any_cpu()
+                    || SELECTIVE_WIDTHS.contains(&key_dim)
+                        && value_dim.is_multiple_of(SELECTIVE_ROWS) =>
+            {
+                let [c, b, values, dt, state] = [0, 1, 2, 4, 5].map(|input| self.dense(&x[input]));
+                let a = self.dense(&x[3].with(x[3].layout.select(0, 0).select(0, 0).insert(1, 1)));
+                let sequences = Vec::from_iter(0..batch as i32);
+                let sequences = self.graph.constant(I32, &[batch], &sequences)?;
+                self.graph.ssm_scan(state, values, [dt, a], [b, c], sequences)
+            }
+            _ => None,
+        })
+    }
+
+    pub(super) fn causal_conv(&mut self, step: &Step) -> Handle {
+        let (x, weight, past) = (&step.inputs[0], &step.inputs[1], &step.inputs[2]);
+        let (tokens, channels, kernel) = (step.sizes[1], step.sizes[2], weight.layout.sizes[1]);
+        let is_common = CONV_KERNELS.contains(&kernel) && channels.is_multiple_of(CONV_CHANNELS);
+        let y = if is_common || self.on_any_cpu() {
+            let [past, x] = [past, x].map(|x| self.dense(&x.with(x.layout.transpose(1, 2))));
+            let (joined, weight) = (self.graph.concat(past, x, 0), self.dense(weight));
+            self.graph.ssm_conv(joined, weight)
+        } else {
+            let [past, x] = [past, x].map(|x| self.rows(x));
+            let joined = self.graph.concat(past, x, 1);
+            let all = Layout::dense(&[step.sizes[0], kernel - 1 + tokens, channels]);
+            let terms = Vec::from_iter((0..kernel).map(|tap| {
+                let x = self.rows_from(joined, &all.slice(1, tap, tokens, 1));
+                let tap = self.dense(&weight.with(weight.layout.select(1, tap)));
+                self.graph.arithmetic(Arithmetic::Mul, x, tap)
+            }));
+            let add = |sum, term| self.graph.arithmetic(Arithmetic::Add, sum, term);
+            terms.into_iter().reduce(add).expect("a kernel has taps")
+        };
+        if step.op == (Op::CausalConv { biased: false }) {
+            return y;
+        }
+        let bias = self.dense(&step.inputs[3]);
+        self.graph.arithmetic(Arithmetic::Add, y, bias)
+    }
+
+    /// ggml's CPU kernels take any size.
+    fn on_any_cpu(&self) -> bool {
+        self.on_cpu() || self.graph.backend().is_remote_cpu()
+    }
+}
