@@ -28,6 +28,7 @@ mod inspect;
 mod layers;
 mod module;
 
+pub(crate) use cache::Snapshot;
 pub use cache::{KvCache, LayerCache};
 pub use ggml_torch_macros::Module;
 pub use inspect::{Comparison, compare};

@@ -217,21 +217,52 @@ impl Evaluation {
 
 #[cfg(test)]
 mod tests {
-    use crate::Context;
-    use crate::model::{Model, Session};
+    use crate::model::{CausalLm, Model, Session};
+    use crate::nn::{KvCache, Module};
+    use crate::{AttentionOptions, Context, DType, Tensor};
+
+    /// Keeps state, and keys that a later layer shares.
+    #[derive(Module)]
+    struct Hybrid;
+
+    impl CausalLm for Hybrid {
+        fn forward(&self, tokens: &Tensor, _: &Tensor, cache: &mut KvCache) -> Tensor {
+            let mut x =
+                (tokens.to(DType::F32).unsqueeze(-1) + tokens.context().ones(32)).unsqueeze(1);
+            x += cache.layer(0).state(0).unwrap_or_else(|| x.clone());
+            cache.layer(0).set_state(0, x.tanh());
+            let x = cache.layer(1).attend(&x, &x, &x);
+            let x = cache.layer(1).attend_shared(&x, &AttentionOptions::new());
+            cache.layer(2).attend_latent(&x, &x, 32, &AttentionOptions::new()).squeeze(1)
+        }
+
+        fn logits(&self, hidden: &Tensor) -> Tensor {
+            hidden.clone()
+        }
+
+        fn vocab_size(&self) -> usize {
+            32
+        }
+
+        fn context_length(&self) -> usize {
+            64
+        }
+    }
 
     #[test]
     fn steady_decoding_keeps_its_plan_and_copies_no_cache() {
         let ctx = Context::cpu().unwrap();
-        let model = Model::open(&ctx, "tests/data/generation/model.gguf").unwrap();
-        let mut session = Session::new(&model);
-        let mut decode = |token| {
-            session.feed(&[token]).unwrap().eval().unwrap();
-            let executor = ctx.scheduler().executor();
-            (executor.plans_made, executor.writes())
-        };
-        let (plans, writes) = [1, 2, 3].map(&mut decode)[2].clone();
-        assert!(!writes.is_empty() && writes.iter().all(|&in_place| in_place));
-        (4..20).for_each(|token| assert_eq!(decode(token), (plans, writes.clone())));
+        let llama = Model::open(&ctx, "tests/data/generation/model.gguf").unwrap();
+        for model in [llama, Model::new(&ctx, Hybrid)] {
+            let mut session = Session::new(&model);
+            let mut decode = |token| {
+                session.feed(&[token]).unwrap().eval().unwrap();
+                let executor = ctx.scheduler().executor();
+                (executor.plans_made, executor.writes())
+            };
+            let (plans, writes) = [1, 2, 3].map(&mut decode)[2].clone();
+            assert!(!writes.is_empty() && writes.iter().all(|&in_place| in_place));
+            (4..20).for_each(|token| assert_eq!(decode(token), (plans, writes.clone())));
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod buffers;
+mod cache;
 mod chains;
 mod devices;
 mod models;

@@ -3,7 +3,9 @@
 
 mod batch;
 mod session;
+mod state;
 mod stopping;
+mod toy;
 
 use ggml_torch::model::{Completion, GenerateOptions, Model, Session};
 use ggml_torch::{Context, DType};

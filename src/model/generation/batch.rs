@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use super::Completion;
-use super::prefix_cache::{Pass, PrefixCache};
+use super::pass::Pass;
+use super::prefix_cache::PrefixCache;
 use super::progress::Progress;
 use crate::model::Model;
 use crate::nn::KvCache;

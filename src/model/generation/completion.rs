@@ -52,7 +52,7 @@ pub struct Completion {
     pub log_probs: Vec<LogProbs>,
     /// Why the generation ended.
     pub stop: StopReason,
-    /// How many of the prompt's tokens were in the session's cache already.
+    /// How many of the prompt's tokens were in the session's cache already. The last never counts.
     pub reused_tokens: usize,
     /// The time taken to reach the first token.
     pub prefill_time: Duration,

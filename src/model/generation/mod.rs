@@ -5,11 +5,13 @@ mod completion;
 mod draft;
 mod logits;
 mod options;
+mod pass;
 mod perplexity;
 mod prefix_cache;
 mod progress;
 mod sampling;
 mod session;
+mod snapshots;
 mod stream;
 
 pub use completion::{Completion, LogProbs, Step, StopReason};

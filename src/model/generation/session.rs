@@ -16,7 +16,8 @@ use crate::{DType, Error, Result, Tensor};
 ///
 /// A prompt is always the whole sequence. The session computes only the part that differs from
 /// what it holds, so a conversation costs each turn once. A clone shares the cache until one of
-/// the two adds to it. An error leaves the session usable.
+/// the two adds to it. An error leaves the session usable. All of this holds for a model with
+/// recurrent state too, which replays from the nearest of a few snapshots.
 ///
 /// ```no_run
 /// use ggml_torch::model::{GenerateOptions, Model, Sampling, Session};
@@ -48,7 +49,7 @@ impl<M: Deref<Target = Model>> Session<M> {
         Self { model, tokens: Vec::new(), prefix, capacity }
     }
 
-    /// Sets the most tokens that the session takes. PrefixCache is used only as they arrive. It may
+    /// Sets the most tokens that the session takes. Memory is used only as they arrive. It may
     /// pass the context length, but stops at the model's [`max_length`](crate::model::CausalLm::max_length).
     #[must_use]
     pub fn with_capacity(self, capacity: usize) -> Self {
@@ -80,7 +81,7 @@ impl<M: Deref<Target = Model>> Session<M> {
     /// Makes `prompt` the sequence and computes its cache, for later prompts to start with.
     pub fn prefill(&mut self, prompt: &[u32]) -> Result<()> {
         self.check(prompt)?;
-        self.prefix.logits(&self.model, prompt, 0, None)?;
+        self.prefix.prefill(&self.model, prompt)?;
         prompt.clone_into(&mut self.tokens);
         Ok(())
     }
@@ -106,7 +107,10 @@ impl<M: Deref<Target = Model>> Session<M> {
     }
 
     /// Continues several prompts, of any lengths, together: each pass over the weights gives a
-    /// token for every one. Each comes out as it would alone, and reuses what this session holds.
+    /// token for every one. Each reuses what this session holds.
+    ///
+    /// With F32 weights and an F32 cache, a row comes out as it would alone, but for near-ties. With
+    /// other types, rounding depends on the number of rows, so a row may part from its single run.
     pub fn generate_batch(
         &self,
         prompts: &[impl AsRef<[u32]>],

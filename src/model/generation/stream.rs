@@ -11,6 +11,10 @@ use super::{Completion, GenerateOptions, Step};
 use crate::model::Model;
 use crate::{CancelToken, Error, Result};
 
+/// After a draft that misses, a recurrent model's next pass reads the accepted tokens again. Once
+/// they are more than this, it has no draft, so that its state can be kept.
+const MAX_REPLAY: usize = 8;
+
 /// The tokens that continue a prompt. Nothing is computed until it is asked for, and dropping the
 /// iterator stops the generation. An error is its last item, and leaves the session usable.
 #[must_use = "a generation does nothing until it is iterated or finished"]
@@ -65,12 +69,9 @@ impl<'a> Generation<'a> {
             return Err(Error::Cancelled);
         }
         let (start, is_first) = (Instant::now(), self.progress.completion.tokens.is_empty());
-        if is_first {
-            self.progress.completion.reused_tokens =
-                self.prefix.rewind(self.model, self.sequence, 1);
-        }
         let row = match self.next_row.take() {
             Some(row) => row,
+            None if is_first => self.read_prompt().map(|()| 0)?,
             None => self.run_pass().map(|()| 0)?,
         };
         let vocab_size = self.model.module().vocab_size();
@@ -87,13 +88,20 @@ impl<'a> Generation<'a> {
         Ok(step)
     }
 
+    fn read_prompt(&mut self) -> Result<()> {
+        (self.progress.completion.reused_tokens, self.logits) =
+            self.prefix.prompt(self.model, self.sequence, self.cancel.as_ref())?;
+        Ok(())
+    }
+
     fn run_pass(&mut self) -> Result<()> {
         let length = self.sequence.len();
         // A draft must not make a short sequence count as a long one.
         let short = self.model.module().short_length().and_then(|short| short.checked_sub(length));
         let limit = (self.progress.remaining() - 1).min(short.unwrap_or(usize::MAX));
-        let draft = self.drafter.as_ref().map(|drafter| drafter.draft(self.sequence, limit));
-        self.draft = draft.unwrap_or_default();
+        let drafter = (self.drafter.as_ref())
+            .filter(|_| length - self.prefix.rewind(self.model, self.sequence, 1) <= MAX_REPLAY);
+        self.draft = drafter.map(|drafter| drafter.draft(self.sequence, limit)).unwrap_or_default();
 
         self.sequence.extend(&self.draft);
         let rows = self.draft.len() + 1;

@@ -87,7 +87,8 @@ impl KeyValues {
         let mixed =
             self.read(query, unrounded.as_ref().unwrap_or(&written), options, &ends, &ranges);
 
-        (self.tensors, self.unrounded, self.before_write) = (written, unrounded, self.lengths());
+        (self.tensors, self.unrounded) = (written, unrounded);
+        self.before_write = if tokens > 0 { self.lengths() } else { Vec::new() };
         for row in &mut self.rows {
             row.len += tokens;
             row.written = row.written.max(row.used());
@@ -202,6 +203,15 @@ impl KeyValues {
     /// The most tokens that a row needs to hold.
     fn kept(&self) -> usize {
         self.window.map_or(usize::MAX, |window| window.saturating_add(SLACK))
+    }
+
+    pub fn has_window(&self) -> bool {
+        self.window.is_some()
+    }
+
+    /// Whether `tokens` more would make it move to new tensors, and leave some of its own behind.
+    pub fn would_forget(&self, tokens: usize) -> bool {
+        self.used() > self.kept() && self.used() + tokens > self.capacity()
     }
 
     /// Moves to new tensors with room for `tokens` more, leaving out what the window has passed.

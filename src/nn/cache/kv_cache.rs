@@ -136,6 +136,15 @@ impl KvCache {
         self.states().next().is_some()
     }
 
+    pub(crate) fn has_window(&self) -> bool {
+        self.key_values().any(KeyValues::has_window)
+    }
+
+    /// Whether a sliding window would forget tokens to make room for `tokens` more.
+    pub(crate) fn would_forget(&self, tokens: usize) -> bool {
+        self.key_values().any(|layer| layer.would_forget(tokens))
+    }
+
     fn key_values(&self) -> impl Iterator<Item = &KeyValues> {
         self.layers.iter().map(|layer| &layer.key_values)
     }

@@ -4,6 +4,8 @@ mod key_values;
 mod kv_cache;
 mod layer_cache;
 mod shared_inputs;
+mod snapshot;
 
 pub use kv_cache::KvCache;
 pub use layer_cache::LayerCache;
+pub(crate) use snapshot::Snapshot;
