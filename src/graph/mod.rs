@@ -19,7 +19,8 @@ pub use tracking::no_grad;
 pub(crate) use tracking::{Formula, Tracking};
 
 pub(crate) use crate::kernels::{
-    Binary, Comparison, Recurrence, Reduction, Unary, alibi_slopes, arange,
+    Binary, Comparison, Pooling, Recurrence, Reduction, Sliding, Unary, Windows, alibi_slopes,
+    arange,
 };
 
 /// The most inputs of one node.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::kernels::{Binary, Comparison, Recurrence, Reduction, Unary};
+use crate::kernels::{Binary, Comparison, Pooling, Recurrence, Reduction, Unary, Windows};
 use crate::layout::Layout;
 
 /// What a node computes. Its result is always dense.
@@ -38,6 +38,8 @@ pub(crate) enum Op {
     Reduce(Reduction),
     /// Along the middle of a contiguous F32 or I64 `[outer, len, inner]`.
     CumSum,
+    /// Along the middle of a contiguous F32 or I64 `[outer, len, inner]`.
+    Pool(Pooling, Box<Windows>),
     /// Along contiguous F32 rows.
     Softmax {
         log: bool,
@@ -100,6 +102,12 @@ pub(crate) enum Op {
     ScanState(Recurrence),
     /// Each token's result, from the inputs of [`ScanState`](Self::ScanState) and then that node.
     Scan(Recurrence),
+    /// What [`scan_gradients`](crate::kernels::scan_gradients) writes, from the inputs of
+    /// [`ScanState`](Self::ScanState) and then the gradient of that state or else of the results.
+    ScanGradients {
+        recurrence: Recurrence,
+        of_state: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -13,6 +13,7 @@ mod index;
 mod integer_matmul;
 mod math;
 pub(crate) mod matmul;
+mod pool;
 mod reduce;
 mod rope;
 mod rows;
@@ -29,10 +30,11 @@ pub(crate) use elementwise::{Binary, Comparison, Unary, binary, compare, select,
 pub(crate) use generate::{arange, bounds_mask, distances, random};
 pub(crate) use index::{checked_indices, gather, scatter, unview};
 pub(crate) use integer_matmul::integer_matmul;
+pub(crate) use pool::{Pooling, Sliding, Windows, pool};
 pub(crate) use reduce::{Reduction, cumsum, reduce};
 pub(crate) use rope::{rope, rope_table};
 pub(crate) use rows::{normalize, softmax};
-pub(crate) use scan::{Recurrence, ScanArgs, read_state, scan};
+pub(crate) use scan::{Known, Recurrence, ScanArgs, read_state, scan, scan_gradients};
 pub(crate) use sort::argsort;
 
 use crate::DType;

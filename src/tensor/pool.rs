@@ -1,12 +1,13 @@
 //! Pooling over the last two dimensions.
 
 use std::fmt;
-use std::ops::Range;
 
-use super::args::{Ints, Number};
+use super::args::Ints;
 use super::conv::each_dim;
+use super::promote::working_dtype;
 use super::{Shape, Tensor, keepdim, must, numel_within_limit};
 use crate::DType;
+use crate::graph::{Op, Pooling, Sliding, Windows};
 
 /// The windows of pooling. A size is one number for both dimensions, or a pair.
 #[derive(Clone, PartialEq)]
@@ -28,15 +29,6 @@ impl fmt::Debug for PoolOptions {
         write!(f, "kernel_size={kernel:?}, stride={stride:?}, padding={padding:?}, ")?;
         write!(f, "dilation={dilation:?}, ceil_mode={ceil_mode}")
     }
-}
-
-/// Where one window lies along one dimension.
-struct Window {
-    /// The part inside the input, of which every `dilation`-th element counts.
-    inside: Range<usize>,
-    dilation: usize,
-    /// What its sum is divided by.
-    count: usize,
 }
 
 impl PoolOptions {
@@ -85,9 +77,14 @@ impl PoolOptions {
         Self { divisor: Some(divisor), ..self }
     }
 
+    #[track_caller]
+    fn all_windows(&self, op: &str, x: &Tensor) -> [Windows; 2] {
+        [self.windows(op, x, 0), self.windows(op, x, 1)]
+    }
+
     /// The windows along the rows (0) or the columns (1) of `x`.
     #[track_caller]
-    fn windows(&self, op: &str, x: &Tensor, dim: usize) -> Vec<Window> {
+    fn windows(&self, op: &str, x: &Tensor, dim: usize) -> Windows {
         let size = x.plane(op)[dim] as i64;
         let kernel = each_dim::<2>(op, "kernel_size", &self.kernel, 1)[dim] as i64;
         let stride = each_dim::<2>(op, "stride", &self.stride, 1)[dim] as i64;
@@ -98,16 +95,13 @@ impl PoolOptions {
         let slack = size + 2 * padding - span + if self.ceil_mode { stride - 1 } else { 0 };
         let mut count = slack.div_euclid(stride) + 1;
         count -= i64::from(self.ceil_mode && (count - 1) * stride >= size + padding);
-        let window = |number: i64| {
-            let start = number * stride - padding;
-            let first = if start < 0 { start.rem_euclid(dilation) } else { start };
-            let inside = first as usize..(start + span).min(size) as usize;
-            let padded = span.min(size + padding - start) as usize;
-            let count = if self.count_include_pad { padded } else { inside.len() };
-            Window { inside, dilation: dilation as usize, count }
-        };
-        let windows = Vec::from_iter((0..count).map(window));
-        let fits = count > 0 && windows.iter().all(|window| !window.inside.is_empty());
+        let [span, stride, padding, dilation] =
+            [span, stride, padding, dilation].map(|x| x as usize);
+        let sliding = Some(Sliding { span, stride, padding, dilation });
+        let windows = Windows { size: size as usize, count: count.max(0) as usize, sliding };
+        // Only a window that starts in the padding can miss every element.
+        let mut padded = 0..windows.count.min(padding.div_ceil(stride));
+        let fits = count > 0 && padded.all(|number| windows.places(number).len() > 0);
         assert!(fits, "{op}: shape {:?} is too small for {self:?}", x.sizes());
         windows
     }
@@ -125,28 +119,26 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn max_pool2d(&self, options: &PoolOptions) -> Self {
-        self.pooling_windows(options).0.max(-1).0
+        if self.requires_grad() {
+            return self.max_pool2d_with_indices(options).0;
+        }
+        let [rows, columns] = options.all_windows("max_pool2d", self);
+        let (x, last) = (self.to(working_dtype(self.dtype())), self.dim() - 1);
+        let largest = x.pooled(Pooling::Max, last - 1, rows).pooled(Pooling::Max, last, columns);
+        if self.dtype().is_quantized() { largest } else { largest.to(self.dtype()) }
     }
 
     /// [`max_pool2d`](Self::max_pool2d), and the I64 place of each maximum in its flattened plane.
     #[track_caller]
     pub fn max_pool2d_with_indices(&self, options: &PoolOptions) -> (Self, Self) {
-        let (values, places) = self.pooling_windows(options);
-        let (largest, which) = values.max(-1);
-        let first = places.broadcast(values.sizes()).gather(-1, &which.unsqueeze(-1)).select(-1, 0);
-        // Of several NaNs, PyTorch's pooling takes the last.
-        (largest, first.maximum(values.isnan().if_else(places, 0).amax(-1)))
-    }
-
-    /// The elements `[.., rows, columns, window]` and their places. Padding repeats an element.
-    #[track_caller]
-    fn pooling_windows(&self, options: &PoolOptions) -> (Self, Self) {
-        let rows = self.places(&options.windows("max_pool2d", self, 0), None);
-        let columns = self.places(&options.windows("max_pool2d", self, 1), None);
-        let places = rows.unsqueeze(1).unsqueeze(3) * self.size(-1) + columns.unsqueeze(1);
-        let places = places.flatten(2, 3);
-        let values = self.flatten(-2, -1).index_select(-1, &places.flat());
-        (values.unflatten(-1, places.sizes()), places)
+        let [rows, columns] = options.all_windows("max_pool2d", self);
+        let (x, last) = (self.detach().to(working_dtype(self.dtype())), self.dim() - 1);
+        // Within each row first, so that ties go by the order of the flattened plane.
+        let column_in_row = x.pooled(Pooling::ArgMax, last, columns);
+        let row = x.pooled(Pooling::Max, last, columns).pooled(Pooling::ArgMax, last - 1, rows);
+        let places = column_in_row.gather(-2, &row) + row * self.size(-1);
+        let largest = self.unquantized().flatten(-2, -1).gather(-1, &places.flatten(-2, -1));
+        (largest.reshaped(places.sizes()), places)
     }
 
     /// `F.avg_pool2d` of `[batch, channels, height, width]`, whose batch may be absent.
@@ -154,7 +146,12 @@ impl Tensor {
     pub fn avg_pool2d(&self, options: &PoolOptions) -> Self {
         let op = "avg_pool2d";
         assert!(options.dilation.iter().all(|&step| step == 1), "{op}: it has no dilation");
-        self.averages([options.windows(op, self, 0), options.windows(op, self, 1)], options.divisor)
+        let windows = options.all_windows(op, self);
+        let divisors = match options.divisor {
+            Some(divisor) => self.context.full((), divisor),
+            None => self.window_sizes(windows, options.count_include_pad),
+        };
+        self.averages(windows, divisors)
     }
 
     /// `F.adaptive_avg_pool2d`: averages the last two dimensions down to `output_size`.
@@ -167,45 +164,46 @@ impl Tensor {
         if [rows, columns] == [1, 1] {
             return x.mean(keepdim((-2, -1)));
         }
-        let windows = |size: usize, count: usize| {
-            let inside = (0..count).map(|at| at * size / count..((at + 1) * size).div_ceil(count));
-            inside.map(|inside| Window { count: inside.len(), inside, dilation: 1 }).collect()
-        };
-        x.averages([windows(height, rows), windows(width, columns)], None)
+        let windows = [(height, rows), (width, columns)].map(|(size, count)| Windows {
+            size,
+            count,
+            sliding: None,
+        });
+        x.averages(windows, self.window_sizes(windows, false))
     }
 
     #[track_caller]
-    fn averages(&self, windows: [Vec<Window>; 2], divisor: Option<i64>) -> Self {
-        let (mut sums, mut divisors) = (self.unquantized(), self.context.full((), 1));
-        for (axis, windows) in (self.dim() - 2..).zip(&windows) {
-            // Short windows are filled up from one added zero.
-            let places = self.places(windows, Some(self.sizes()[axis])).t();
-            let terms =
-                sums.padded(axis, [0, 1], Number::Int(0)).index_select(axis, &places.flat());
-            sums = terms.unflatten(axis, places.sizes()).sum(axis);
-            let counts = Vec::from_iter(windows.iter().map(|window| window.count as i64));
-            divisors = divisors.unsqueeze(-1) * must(self.context.tensor(&counts, counts.len()));
-        }
-        if let Some(divisor) = divisor {
-            divisors = self.context.full((), divisor);
-        }
+    fn averages(&self, [rows, columns]: [Windows; 2], divisors: Self) -> Self {
+        let (x, last) = (self.to(working_dtype(self.dtype())), self.dim() - 1);
+        let sums = x.pooled(Pooling::Sum, last - 1, rows).pooled(Pooling::Sum, last, columns);
         match sums.dtype() {
             DType::F32 => sums / divisors,
             _ => sums.abs().floor_divide(divisors.abs()) * sums.sign() * divisors.sign(),
         }
     }
 
-    /// I64 `[windows, longest]`. Short windows end in `filler`, or else in their first place.
+    /// I64 `[rows, columns]`: the elements of each window.
     #[track_caller]
-    fn places(&self, windows: &[Window], filler: Option<usize>) -> Self {
-        let inside = |window: &Window| window.inside.clone().step_by(window.dilation);
-        let longest = windows.iter().map(|window| inside(window).len()).max().unwrap_or(1);
-        let row = |window: &Window| {
-            let filler = std::iter::repeat(filler.unwrap_or(window.inside.start));
-            inside(window).chain(filler).take(longest).map(|place| place as i64)
-        };
-        let places = Vec::from_iter(windows.iter().flat_map(row));
-        must(self.context.tensor(&places, (windows.len(), longest)))
+    fn window_sizes(&self, windows: [Windows; 2], with_padding: bool) -> Self {
+        let [rows, columns] = windows.map(|mut windows| {
+            if let Some(sliding) = windows.sliding.as_mut().filter(|_| with_padding) {
+                windows.size += 2 * std::mem::take(&mut sliding.padding);
+            }
+            self.context.full(windows.size, 1i64).pooled(Pooling::Sum, 0, windows)
+        });
+        rows.unsqueeze(1) * columns
+    }
+
+    /// Pools F32 or I64 values along `dim`.
+    #[track_caller]
+    pub(super) fn pooled(&self, pooling: Pooling, dim: usize, windows: Windows) -> Self {
+        let mut sizes = self.sizes().to_vec();
+        let [outer, inner] = [&sizes[..dim], &sizes[dim + 1..]].map(|sizes| sizes.iter().product());
+        let x = self.reshaped(&[outer, sizes[dim], inner]).contiguous();
+        sizes[dim] = if pooling == Pooling::Spread { windows.size } else { windows.count };
+        let dtype = if pooling == Pooling::ArgMax { DType::I64 } else { self.dtype() };
+        let op = Op::Pool(pooling, Box::new(windows));
+        Self::apply(op, dtype, &[outer, sizes[dim], inner], &[&x]).reshaped(&sizes)
     }
 
     /// The height and width of an image or of a batch of them.

@@ -155,3 +155,29 @@ fn rope_turns_either_pairing_in_part_or_whole() {
         }
     }
 }
+
+#[test]
+fn the_values_may_be_part_of_the_keys_as_in_latent_attention() {
+    let rng = &mut Pcg64Mcg::seed_from_u64(3);
+    let keys = Array::random(&[2, 1, 70, 576], rng);
+    let latents = Array::from_fn(&[2, 1, 70, 512], |i| keys.at(i));
+    let targets = every_target();
+    for queries in [1, 66] {
+        let q = Array::random(&[2, 2, queries, 576], rng);
+        let causal = |score, [_, _, query, key]: [usize; 4]| match key + queries > query + 70 {
+            true => f64::NEG_INFINITY,
+            false => score,
+        };
+        let expected = attention([&q, &keys, &latents], None, causal);
+        for ((ctx, device), dtype) in
+            targets.iter().flat_map(|x| [(x, DType::F16), (x, DType::F32)])
+        {
+            let k = keys.tensor(ctx).to(dtype).to_device(device);
+            let options = AttentionOptions::new().causal(true);
+            let mixed = q.tensor(ctx).flash_attention(&k, &k.narrow(3, 0, 512), &options);
+            assert_close(&values(&mixed), &expected.data, 3e-3, || {
+                format!("{dtype} on {device:?}")
+            });
+        }
+    }
+}

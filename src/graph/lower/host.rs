@@ -7,7 +7,7 @@ use super::{Lowering, Shared};
 use crate::backend::{Handle, Kernel};
 use crate::graph::program::{Edge, Step};
 use crate::graph::{Attention, MAX_INPUTS, Op, Rotation, Terms};
-use crate::kernels::{self, Alibi, AttentionArgs, Cpu, View};
+use crate::kernels::{self, Alibi, AttentionArgs, Cpu, Known, ScanArgs, View};
 use crate::layout::Layout;
 use crate::{DType, Error, Result};
 
@@ -52,7 +52,11 @@ impl Lowering<'_> {
         self.graph.custom(dtype, sizes, &sources, kernel)
     }
 
-    fn with_views(&self, inputs: &[Input], body: Box<dyn Body>) -> (Vec<Handle>, Kernel) {
+    pub(super) fn with_views(
+        &self,
+        inputs: &[Input],
+        body: Box<dyn Body>,
+    ) -> (Vec<Handle>, Kernel) {
         let isa = self.isa;
         let forms: Vec<_> =
             inputs.iter().map(|(base, layout)| (self.graph.dtype(*base), layout.clone())).collect();
@@ -121,6 +125,7 @@ fn run(
         Op::Where => kernels::select(cpu, [x[0], x[1], x[2]], out),
         Op::Reduce(op) => kernels::reduce(cpu, op, x[0], out),
         Op::CumSum => kernels::cumsum(cpu, x[0], out),
+        Op::Pool(pooling, ref windows) => kernels::pool(cpu, pooling, **windows, x[0], out),
         Op::Softmax { log } => kernels::softmax(cpu, x[0], log, cast_slice_mut(out)),
         Op::Normalize { centered, eps } => {
             kernels::normalize(cpu, x[0], centered, eps, None, cast_slice_mut(out))
@@ -168,6 +173,15 @@ fn run(
         Op::CausalConv { biased } => {
             let bias = biased.then(|| x[3].dense());
             kernels::causal_conv(cpu, [x[0], x[2]], x[1].dense(), bias, cast_slice_mut(out))?;
+        }
+        Op::ScanGradients { recurrence, of_state } => {
+            let known = if of_state { Known::LastState(x[6]) } else { Known::Results(x[6]) };
+            kernels::scan_gradients(
+                cpu,
+                &ScanArgs::new(recurrence, x),
+                known,
+                cast_slice_mut(out),
+            )?;
         }
         Op::Stored | Op::Zeros | Op::Scatter { .. } | Op::ScanState(_) | Op::Scan(_) => {
             unreachable!("{op:?} is lowered elsewhere")

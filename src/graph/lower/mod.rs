@@ -140,6 +140,8 @@ impl Lowering<'_> {
     /// Results on the CPU are computed straight into their own storage. Others are copied out.
     fn keep(&mut self, step: usize, device: usize) -> Output {
         let tensor = self.value(step);
+        // ggml's fusions would otherwise leave it unwritten.
+        self.graph.keep(tensor);
         if let Some(slot) = self.graph.slot_of(tensor) {
             Output::Slot(slot)
         } else if self.graph.device_of(tensor) == self.graph.cpu() && device == self.graph.cpu() {
@@ -148,13 +150,17 @@ impl Lowering<'_> {
             });
             Output::Slot(self.graph.bind_to_slot(tensor))
         } else {
-            self.graph.keep(tensor);
             Output::Fetched { tensor, device }
         }
     }
 
     fn on_cpu(&self) -> bool {
         self.graph.device == self.graph.cpu()
+    }
+
+    /// This machine's or a worker's, where ggml's kernels take any size and any offset.
+    fn on_any_cpu(&self) -> bool {
+        self.on_cpu() || self.graph.backend().is_remote_cpu()
     }
 
     /// Looks only at the latest entries: layers repeat closely, and the search stays linear.

@@ -3,12 +3,14 @@
 //! On the CPU an op is used only where it gives PyTorch's answers. Other devices take every op
 //! that ggml has, since a trip to the CPU costs more than the differences in NaN and in ties.
 
+use super::host::Input;
 use super::{Lowering, Shared, Slot};
 use crate::DType::{BF16, F16, F32};
 use crate::Result;
 use crate::backend::{Arithmetic, Function, Graph, Handle};
 use crate::graph::program::{Edge, Step};
 use crate::graph::{Binary, Op, Reduction, Rotation, Unary};
+use crate::kernels::{Cpu, View, matmul};
 use crate::layout::{Layout, coalesce};
 
 impl Edge {
@@ -63,7 +65,11 @@ impl Lowering<'_> {
             Op::ExpertMatMul => {
                 let (rows, experts) = (self.dense(&x[0].unrepeated(1..2)), self.matrices(&x[1]));
                 let ids = self.indices(&x[2], Some(x[1].layout.sizes[0]));
-                Some(self.graph.expert_matmul(experts, rows, ids))
+                let product = self.graph.expert_matmul(experts, rows, ids);
+                let distinct = Layout::dense(&x[0].unrepeated(1..2).layout.sizes);
+                let layout = distinct.broadcast(&x[0].layout.sizes).expect("it was unrepeated");
+                let ids = (ids, Layout::dense(&x[2].layout.sizes));
+                Some(self.repaired(product, (rows, layout), &x[1], Some(ids)))
             }
             Op::Rope(ref rotation) if step.sizes[3].is_multiple_of(2) => {
                 Some(self.rope(&x[0], &x[1], rotation)?)
@@ -130,11 +136,27 @@ impl Lowering<'_> {
     }
 
     fn matmul(&mut self, x: &Edge, weight: &Edge) -> Handle {
-        let weight = self
+        let matrices = self
             .repacked(weight)
             .unwrap_or_else(|| self.matrices(&weight.unrepeated(0..weight.layout.rank() - 2)));
-        let x = self.dense(x);
-        self.graph.matmul(weight, x)
+        let rows = self.dense(x);
+        let product = self.graph.matmul(matrices, rows);
+        self.repaired(product, (rows, Layout::dense(&x.layout.sizes)), weight, None)
+    }
+
+    /// `product`, with what ggml's CPU kernels get wrong at the ends of F16's range corrected.
+    fn repaired(&mut self, product: Handle, x: Input, weight: &Edge, ids: Option<Input>) -> Handle {
+        if !self.on_cpu() || !matmul::needs_repair(self.steps[weight.step].dtype) {
+            return product;
+        }
+        let inputs = Vec::from_iter([x, self.input(weight)].into_iter().chain(ids));
+        let (sources, kernel) = self.with_views(
+            &inputs,
+            Box::new(|cpu: Cpu<'_>, x: &[View<'_>], out: &mut [u8]| {
+                matmul::repair(cpu, [x[0], x[1]], x.get(2).copied(), bytemuck::cast_slice_mut(out))
+            }),
+        );
+        self.graph.custom_in_place(product, &sources, kernel)
     }
 
     /// A whole stored matrix in the form that ggml's CPU kernels prefer, if they have one.

@@ -78,7 +78,7 @@ impl Lowering<'_> {
     }
 
     fn is_aligned(&self, base: Handle, layout: &Layout) -> bool {
-        self.on_cpu()
+        self.on_any_cpu()
             || self.graph.dtype(base).bytes(layout.offset).is_multiple_of(DEVICE_ALIGNMENT)
     }
 

@@ -147,9 +147,4 @@ impl Lowering<'_> {
         let bias = self.dense(&step.inputs[3]);
         self.graph.arithmetic(Arithmetic::Add, y, bias)
     }
-
-    /// ggml's CPU kernels take any size.
-    fn on_any_cpu(&self) -> bool {
-        self.on_cpu() || self.graph.backend().is_remote_cpu()
-    }
 }

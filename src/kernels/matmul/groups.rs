@@ -48,7 +48,7 @@ impl Packing {
     }
 
     pub fn int16(depth: usize) -> Self {
-        let (chunk_len, chunk_floats) = (int16::CHUNK_LEN, int16::CHUNK_FLOATS);
+        let (chunk_len, chunk_floats) = (int16::CHUNK_LEN, int16::PACKED_FLOATS);
         Self { depth, chunk_len, chunk_floats, form: Form::Int16 }
     }
 
@@ -193,21 +193,30 @@ impl<'a> Rows<'a> {
                         } else {
                             &gathered[token * step..]
                         };
-                        let at =
-                            group.packed_at + (chunk * group.len + first + token) * chunk_floats;
+                        let (chunk_at, token) =
+                            (group.packed_at + chunk * group.len * chunk_floats, first + token);
                         // SAFETY: each token of a group belongs to one task.
-                        let to = unsafe { packed.slice(at, chunk_floats) };
+                        let own =
+                            |at: usize, len: usize| unsafe { packed.slice(at + token * len, len) };
                         match form {
-                            Form::Floats => to[..len].copy_from_slice(&from[..len]),
-                            Form::Int16 => simd.run(
-                                #[inline(always)]
-                                || int16::round_chunk(simd, &from[..len], to),
-                            ),
+                            Form::Floats => {
+                                own(chunk_at, chunk_floats)[..len].copy_from_slice(&from[..len])
+                            }
+                            Form::Int16 => {
+                                let exact =
+                                    own(chunk_at + group.len * int16::CHUNK_FLOATS, chunk_len);
+                                int16::pack(
+                                    simd,
+                                    &from[..len],
+                                    own(chunk_at, int16::CHUNK_FLOATS),
+                                    exact,
+                                );
+                            }
                             Form::Bytes => rounding::round_chunk(
                                 simd,
                                 &from[..len],
                                 group.len > quantized::FEW_TOKENS,
-                                to,
+                                own(chunk_at, chunk_floats),
                             ),
                         }
                     }

@@ -3,13 +3,18 @@
 //! Each chunk of a row is scaled to a Euclidean length of 32,767 and rounded. No element is longer
 //! than that, and no product of two chunks exceeds its square, so 32-bit sums cannot overflow.
 //! The relative error is about 1.4e-4, where rounding the activations to F16 would cost 2e-4.
+//!
+//! A chunk in which a few large values would erase the rest is not rounded. It gets a scale of 0,
+//! and is multiplied in F32.
 
 // Loops over registers index several arrays at once, and must unroll.
 #![allow(clippy::needless_range_loop)]
 
+use smallvec::SmallVec;
+
 use super::{Lookahead, Tile};
 use crate::Result;
-use crate::kernels::simd::tiles::{Matrix, transpose};
+use crate::kernels::simd::tiles::{Dots, Matrix, Rows, transpose, widen};
 use crate::kernels::simd::{Element, IntSimd, Scratch};
 
 pub(super) const CHUNK_LEN: usize = 128;
@@ -17,15 +22,17 @@ pub(super) const CHUNK_LEN: usize = 128;
 pub(super) const CHUNK_FLOATS: usize = PAIRS + 1;
 const PAIRS: usize = CHUNK_LEN / 2;
 const PANEL_VECTORS: usize = 2;
+/// A value that rounds to less than this keeps fewer bits than a BF16 has.
+const FAINT: f32 = 128.0;
 
 /// Whether a product is large enough to repay the rounding of its weights.
 pub(super) fn suits(tokens: usize, depth: usize) -> bool {
     tokens >= 32 && depth >= 2 * CHUNK_LEN && depth.is_multiple_of(32)
 }
 
-/// Rounds up to a chunk of values, a multiple of 32. NaN or infinity makes the scale the same.
+/// Rounds up to a chunk of values, a multiple of 32, and says whether that stands for them.
 #[inline(always)]
-pub(super) fn round_chunk<S: IntSimd, E: Element>(simd: S, from: &[E], to: &mut [f32]) {
+fn round_chunk<S: IntSimd, E: Element>(simd: S, from: &[E], to: &mut [f32]) -> bool {
     let to = &mut to[..CHUNK_FLOATS];
     assert!(from.len() <= CHUNK_LEN);
     let mut squares = [simd.zero(); 2];
@@ -37,26 +44,133 @@ pub(super) fn round_chunk<S: IntSimd, E: Element>(simd: S, from: &[E], to: &mut 
         }
     }
     let squares = simd.reduce(simd.add(squares[0], squares[1]), |a, b| a + b);
-    let is_safe = (1e-30..1e30).contains(&squares);
-    to[PAIRS] = if is_safe { squares.sqrt() * (1.0 / 32767.0) } else { extreme_scale(from) };
-    let inverse = simd.splat(to[PAIRS].recip());
+    if !(1e-30..1e30).contains(&squares) {
+        to[PAIRS] = 0.0;
+        return from.iter().all(|&value| value.into() == 0.0);
+    }
+    let scale = squares.sqrt() * (1.0 / 32767.0);
+    let (inverse, mut faint) = (simd.splat(scale.recip()), simd.zero());
     for (number, vector) in from.chunks_exact(S::LANES).enumerate() {
         // SAFETY: `to` has room for a chunk of 16-bit values.
-        unsafe {
-            let rounded = simd.round(simd.mul(E::load(simd, vector.as_ptr()), inverse));
-            simd.store_words(to.as_mut_ptr().cast::<i16>().add(number * S::LANES), rounded);
+        let scaled = unsafe {
+            let scaled = simd.mul(E::load(simd, vector.as_ptr()), inverse);
+            simd.store_words(
+                to.as_mut_ptr().cast::<i16>().add(number * S::LANES),
+                simd.round(scaled),
+            );
+            scaled
+        };
+        let (square, more) = (simd.mul(scaled, scaled), simd.add(faint, simd.splat(1.0)));
+        faint = simd.if_less(square, simd.splat(FAINT * FAINT), more, faint);
+    }
+    let faint = simd.reduce(faint, |a, b| a + b) as usize;
+    // Zeros lose nothing, so they count on neither side.
+    let zeros = || from.iter().filter(|&&value| value.into() == 0.0).count();
+    let is_faithful = 2 * faint <= from.len() || 2 * faint <= from.len() + zeros();
+    to[PAIRS] = if is_faithful { scale } else { 0.0 };
+    is_faithful
+}
+
+/// The floats that a token's chunk takes: [`CHUNK_FLOATS`] among those of all tokens, and then
+/// [`CHUNK_LEN`], which are touched only if it is not rounded.
+pub(super) const PACKED_FLOATS: usize = CHUNK_FLOATS + CHUNK_LEN;
+
+/// Packs a token's chunk.
+pub(super) fn pack<S: IntSimd>(simd: S, from: &[f32], rounded: &mut [f32], exact: &mut [f32]) {
+    simd.run(
+        #[inline(always)]
+        move || {
+            if !round_chunk(simd, from, rounded) {
+                rounded[PAIRS] = UNROUNDED;
+                exact[..from.len()].copy_from_slice(from);
+            }
+        },
+    );
+}
+
+/// The scale of a packed chunk that is not rounded. A chunk of zeros has the other zero.
+const UNROUNDED: f32 = -0.0;
+
+/// One chunk of a tile's tokens.
+#[derive(Clone, Copy)]
+struct Tokens<'a> {
+    rounded: &'a [f32],
+    exact: Rows<'a, f32>,
+    count: usize,
+    len: usize,
+}
+
+impl<'a> Tokens<'a> {
+    fn new(tile: &Tile<'a>, chunk: usize) -> Self {
+        let (rounded, exact) = tile.chunk(chunk).split_at(tile.tokens * CHUNK_FLOATS);
+        let len = CHUNK_LEN.min(tile.depth - chunk * CHUNK_LEN);
+        Self { rounded, exact: Rows::new(exact, CHUNK_LEN), count: tile.tokens, len }
+    }
+
+    fn is_exact(self, token: usize) -> bool {
+        self.rounded[token * CHUNK_FLOATS + PAIRS].to_bits() == UNROUNDED.to_bits()
+    }
+
+    /// Adds the products of the tokens that are not rounded with the first `columns` rows of `w`.
+    fn add_exact_tokens<S: IntSimd, E: Element>(
+        self,
+        simd: S,
+        w: Rows<'_, E>,
+        columns: usize,
+        out: &mut [f32],
+        step: usize,
+    ) -> Result<()> {
+        let exact =
+            SmallVec::<[usize; 64]>::from_iter((0..self.count).filter(|&at| self.is_exact(at)));
+        if exact.is_empty() {
+            return Ok(());
         }
+        let lens = [exact.len() * CHUNK_LEN, exact.len() * columns];
+        let mut scratch = Scratch::with_parts(&lens)?;
+        let [gathered, products] = scratch.parts(lens);
+        for (&token, to) in exact.iter().zip(gathered.chunks_exact_mut(CHUNK_LEN)) {
+            to[..self.len].copy_from_slice(self.exact.row(token, self.len));
+        }
+        let (a, rows) = (Rows::new(&*gathered, CHUNK_LEN), exact.len());
+        Dots { a, b: w, rows, columns, depth: self.len, ahead: 0 }.write(simd, products, columns);
+        for (&token, products) in exact.iter().zip(products.chunks_exact(columns)) {
+            super::add(&mut out[token * step..], products);
+        }
+        Ok(())
+    }
+
+    /// Adds the products of the rounded tokens with those rows of `w` that were not rounded.
+    fn add_exact_columns<S: IntSimd, E: Element>(
+        self,
+        simd: S,
+        w: Rows<'_, E>,
+        columns: &[usize],
+        out: &mut [f32],
+        step: usize,
+    ) -> Result<()> {
+        let lens = [self.count * CHUNK_LEN, CHUNK_LEN, self.count];
+        let mut scratch = Scratch::with_parts(&lens)?;
+        let [decoded, weights, products] = scratch.parts(lens);
+        for (from, to) in
+            self.rounded.chunks_exact(CHUNK_FLOATS).zip(decoded.chunks_exact_mut(CHUNK_LEN))
+        {
+            let words: &[i16] = bytemuck::cast_slice(&from[..PAIRS]);
+            to.iter_mut().zip(words).for_each(|(to, &word)| *to = f32::from(word) * from[PAIRS]);
+        }
+        for &column in columns {
+            widen(simd, w.skip(column), [1, self.len], weights, CHUNK_LEN);
+            let (a, b) = (Rows::new(&*weights, CHUNK_LEN), Rows::new(&*decoded, CHUNK_LEN));
+            Dots { a, b, rows: 1, columns: self.count, depth: self.len, ahead: 0 }
+                .write(simd, products, 0);
+            for token in (0..self.count).filter(|&token| !self.is_exact(token)) {
+                out[token * step + column] += products[token];
+            }
+        }
+        Ok(())
     }
 }
 
-/// The scale of values whose squares are beyond an f32. Its inverse is finite.
-#[cold]
-fn extreme_scale<E: Element>(values: &[E]) -> f32 {
-    let squares: f64 = values.iter().map(|&value| f64::from(value.into()).powi(2)).sum();
-    (squares.sqrt() / 32767.0) as f32 + f32::MIN_POSITIVE
-}
-
-/// For activations from [`round_chunk`], and weights `[columns, depth]` with contiguous rows.
+/// For activations from [`pack`], and weights `[columns, depth]` with contiguous rows.
 pub(super) fn multiply<S: IntSimd, E: Element>(
     simd: S,
     w: Matrix<'_, E>,
@@ -69,14 +183,17 @@ pub(super) fn multiply<S: IntSimd, E: Element>(
     let [rows, panel] = scratch.parts(lens);
     let at = |[column, chunk]: [usize; 2]| column * w.row_step + chunk * CHUNK_LEN;
     for chunk in 0..tile.depth.div_ceil(CHUNK_LEN) {
-        let len = CHUNK_LEN.min(tile.depth - chunk * CHUNK_LEN);
+        let (tokens, mut unrounded) = (Tokens::new(tile, chunk), Vec::new());
+        let len = tokens.len;
         for column in (0..tile.columns).step_by(width) {
             let columns = width.min(tile.columns - column);
             simd.run(
                 #[inline(always)]
                 || {
                     for (row, to) in rows.chunks_exact_mut(CHUNK_FLOATS).take(columns).enumerate() {
-                        round_chunk(simd, &w.data[at([column + row, chunk])..][..len], to);
+                        if !round_chunk(simd, &w.data[at([column + row, chunk])..][..len], to) {
+                            unrounded.push(column + row);
+                        }
                         panel[PAIRS * width + row] = to[PAIRS];
                     }
                 },
@@ -97,10 +214,15 @@ pub(super) fn multiply<S: IntSimd, E: Element>(
                     4.. => sweep::<S, 4>,
                     _ => sweep::<S, 1>,
                 };
-                let x = &tile.chunk(chunk)[done * CHUNK_FLOATS..];
+                let x = &tokens.rounded[done * CHUNK_FLOATS..];
                 let out = &mut out[done * tile.step + column..];
                 done += sweep(simd, [x, panel], len / 2, out, tile.step, chunk > 0);
             }
+        }
+        let w = Rows::new(&w.data[at([0, chunk])..], w.row_step);
+        tokens.add_exact_tokens(simd, w, tile.columns, out, tile.step)?;
+        if !unrounded.is_empty() {
+            tokens.add_exact_columns(simd, w, &unrounded, out, tile.step)?;
         }
     }
     Ok(())

@@ -9,6 +9,7 @@ mod formats;
 mod groups;
 mod int16;
 mod quantized;
+mod repair;
 mod rounding;
 #[cfg(target_arch = "x86_64")]
 mod single;
@@ -21,6 +22,7 @@ use smallvec::SmallVec;
 
 pub(crate) use self::activation::{Activation, activation};
 use self::groups::{Group, Packing, Rows};
+pub(crate) use self::repair::{needs_repair, repair};
 use self::tile::{Lookahead, Tile};
 use super::simd::tiles::Matrix;
 use super::simd::{Disjoint, Element, IntSimd, Scratch, prefetch_bytes, share_out_runs};

@@ -46,18 +46,21 @@ pub(super) fn multiply<S: IntSimd>(
         DType::Q6_K => whole_vectors::<S, Q6K>,
         _ => unreachable!("no kernel for {dtype}"),
     };
-    let whole = tile.columns - tile.columns % S::LANES;
+    // A panel is written whole, so the rest must start where one does.
+    let unit = if tile.tokens > FEW_TOKENS { PANEL_VECTORS * S::LANES } else { S::LANES };
+    let rest = if tile.columns.is_multiple_of(S::LANES) { 0 } else { tile.columns % unit };
+    let whole = tile.columns - rest;
     if whole > 0 {
         kernel(simd, weights, step, &Tile { columns: whole, ..*tile }, out);
     }
-    if whole < tile.columns {
-        let len = dtype.bytes(tile.depth);
-        let mut scratch = Scratch::new((S::LANES * len).div_ceil(4))?;
+    if rest > 0 {
+        let (len, columns) = (dtype.bytes(tile.depth), rest.next_multiple_of(S::LANES));
+        let mut scratch = Scratch::new((columns * len).div_ceil(4))?;
         let padded: &mut [u8] = cast_slice_mut(scratch.floats());
         for (row, to) in (whole..).zip(padded.chunks_exact_mut(len)) {
             to.copy_from_slice(&weights[row.min(tile.columns - 1) * step..][..len]);
         }
-        kernel(simd, padded, len, &Tile { columns: S::LANES, ..*tile }, &mut out[whole..]);
+        kernel(simd, padded, len, &Tile { columns, ..*tile }, &mut out[whole..]);
     }
     Ok(())
 }

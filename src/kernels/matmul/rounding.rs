@@ -59,7 +59,7 @@ impl Chunk {
     }
 }
 
-/// Rounds up to a chunk of activations. NaN or infinity makes its block's scale the same.
+/// Rounds up to a chunk of activations. NaN or infinity makes its block's scale NaN.
 pub(super) fn round_chunk<S: IntSimd>(simd: S, from: &[f32], for_panels: bool, to: &mut [f32]) {
     simd.run(
         #[inline(always)]
@@ -138,8 +138,8 @@ fn common_scale(scales: [f32; CHUNK], highest: usize, outlier: usize) -> (f32, [
 
 #[inline(always)]
 fn scale_for(magnitude: f32) -> f32 {
-    // The addend keeps the inverse finite.
-    magnitude * (1.0 / 127.0) + f32::MIN_POSITIVE
+    // The addend keeps the inverse finite. It turns infinity to NaN, as its sign would be arbitrary.
+    magnitude * (1.0 / 127.0) + (magnitude * 0.0 + f32::MIN_POSITIVE)
 }
 
 /// Sets all but the scale, for sums that begin at `start`.

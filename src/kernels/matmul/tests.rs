@@ -189,6 +189,107 @@ fn one_token_matches_dequantized_f64_arithmetic_at_any_depth() {
     }
 }
 
+/// A seeded case with `depth` values in each row, whose activations lose nothing to rounding.
+fn exact_case(dtype: DType, [matrices, tokens, columns, depth]: [usize; 4]) -> Case {
+    let rng = &mut rng((tokens * 1000 + columns) as u64);
+    let mut x = dense(DType::F32, [1, tokens, depth], |_| rng.random_range(-1.0..1.0));
+    if dtype.is_quantized() {
+        make_exact_in_bytes(&mut x);
+    }
+    Case::plain(x, dense(dtype, [matrices, columns, depth], |_| rng.random_range(-1.0..1.0)))
+}
+
+#[test]
+fn every_remainder_of_the_columns_is_multiplied() {
+    // One count of tokens for each kernel. The formats share how they meet the columns.
+    let quantized = [1, 3, 17].map(|tokens| (DType::Q8_0, tokens, 128, 3e-6));
+    let floats =
+        [(DType::F32, 2, 19, 3e-6), (DType::F32, 9, 19, 3e-6), (DType::F16, 32, 256, F16_ROUNDING)];
+    for (dtype, tokens, depth, tolerance) in quantized.into_iter().chain(floats) {
+        for columns in (1..=TASK_COLUMNS + 33).chain(250..262) {
+            let label = format!("{tokens} tokens by {columns} of {dtype}");
+            exact_case(dtype, [1, tokens, columns, depth]).check(
+                1 + columns % 2,
+                tolerance,
+                &label,
+            );
+        }
+    }
+}
+
+#[test]
+fn every_remainder_of_the_tokens_and_of_the_depth_is_multiplied() {
+    for dtype in QUANTIZED.into_iter().chain(FLOATS) {
+        for tokens in (1..=50).chain([GROUP_TOKENS + 1]) {
+            let depth = match dtype.block_size() {
+                1 if tokens < 32 => 110 + tokens,
+                256 => 256,
+                _ => 32 * (1 + tokens % 12),
+            };
+            let in_int16 =
+                !dtype.is_quantized() && dtype != DType::F32 && int16::suits(tokens, depth);
+            let (columns, tolerance) =
+                (65 + tokens % 32, if in_int16 { F16_ROUNDING } else { 3e-6 });
+            let label = format!("{tokens} tokens of {depth} by {columns} of {dtype}");
+            exact_case(dtype, [1, tokens, columns, depth]).check(1 + tokens % 3, tolerance, &label);
+        }
+    }
+}
+
+#[test]
+fn experts_may_be_routed_as_unevenly_as_can_be() {
+    // The kernel is chosen for the average count, and meets counts far from it.
+    for dtype in [DType::Q4_0, DType::F32, DType::F16] {
+        for (busy, idle) in [(17, 7), (40, 4), (70, 1)] {
+            for columns in (1..=33).chain([90, 115]) {
+                let depth = if dtype == DType::F16 { 256 } else { 128 };
+                let ids = Vec::from_iter((0..busy + idle).map(|row| (idle - row).max(0)));
+                let mut case = exact_case(dtype, [8, ids.len(), columns, depth]);
+                case.experts = Some((ids, Layout::dense(&case.x.layout.sizes[..2])));
+                let tolerance = if dtype == DType::F16 { F16_ROUNDING } else { 3e-6 };
+                case.check(
+                    1 + columns % 2,
+                    tolerance,
+                    &format!("{busy} rows by {columns} of {dtype}"),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn large_features_do_not_erase_small_ones_in_a_product_with_halves() {
+    let rng = &mut rng(7);
+    for (round, large) in [2e2, 1e3, 6e4, 1e12, 1e30].into_iter().cycle().take(20).enumerate() {
+        let (dtype, period) =
+            (if large > 6e4 { DType::BF16 } else { DType::F16 }, [128, 50, 3][round % 3]);
+        // Each result is one value of the operand that has outliers, so its error is that value's own.
+        let mut uneven = |at: usize| match at % 288 % period == 1 && at / 288 % 3 != 1 {
+            true => large,
+            false => rng.random_range(0.5..0.75),
+        };
+        let pick = |at: usize| f32::from(at % 288 == at / 288 * 7);
+        let sizes = [1, 41, 288];
+        let case = match round % 2 {
+            0 => Case::plain(dense(DType::F32, sizes, &mut uneven), dense(dtype, sizes, pick)),
+            _ => Case::plain(dense(DType::F32, sizes, pick), dense(dtype, sizes, &mut uneven)),
+        };
+        let expected = case.expected();
+        for_each_simd!(|simd| {
+            for (got, (want, _)) in case.run(simd, 2, 41 * 41).unwrap().into_iter().zip(&expected) {
+                assert!(
+                    (f64::from(got) / want - 1.0).abs() < 6e-3,
+                    "round {round}: {got}, not {want}"
+                );
+            }
+        });
+        // Where both have outliers, each term is counted once.
+        let both = [DType::F32, dtype].map(|dtype| dense(dtype, sizes, |at| uneven(at).min(1e12)));
+        let [x, w] = both;
+        Case::plain(x, w).check(2, F16_ROUNDING, &format!("round {round}"));
+    }
+}
+
 #[test]
 fn rounding_activations_costs_little() {
     let rng = &mut rng(0);

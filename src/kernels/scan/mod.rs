@@ -7,6 +7,10 @@
 // Loops over registers index several arrays at once, and must unroll.
 #![allow(clippy::needless_range_loop)]
 
+mod backward;
+
+pub(crate) use backward::{Known, scan_gradients};
+
 use super::simd::tiles::{Dots, Rows};
 use super::simd::{Disjoint, Simd, share_out, with_simd};
 use super::{Cpu, View};

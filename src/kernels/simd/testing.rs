@@ -1,6 +1,8 @@
 //! What the kernels' property tests share.
 
 use std::array::from_fn;
+use std::io::Write;
+use std::sync::Once;
 
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64;
@@ -8,12 +10,14 @@ use rand_pcg::Pcg64;
 use super::{IntSimd, Soft};
 use crate::DType;
 use crate::backend::quant;
+use crate::cpu::{Isa, Level};
 use crate::kernels::View;
 use crate::layout::Layout;
 
 /// Runs `$body` for each vector instruction set of the processor, and for the model of AVX-512.
 macro_rules! for_each_simd {
     (|$simd:ident| $body:expr) => {
+        $crate::kernels::simd::testing::report_skipped_sets();
         #[cfg(target_arch = "x86_64")]
         {
             let best = $crate::kernels::Isa::best();
@@ -29,6 +33,21 @@ macro_rules! for_each_simd {
     };
 }
 pub(crate) use for_each_simd;
+
+/// Says once which instruction sets the processor lacks. It writes past the tests' capture, which
+/// would hide the line when they pass.
+pub(crate) fn report_skipped_sets() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let skipped =
+            [Level::Avx2, Level::Avx512].into_iter().filter(|&set| Isa::new(set).is_none());
+        let line = match Vec::from_iter(skipped) {
+            sets if sets.is_empty() => "kernel tests: no instruction set is skipped".into(),
+            sets => format!("kernel tests: SKIPPED {sets:?}, which this processor lacks"),
+        };
+        writeln!(std::io::stderr(), "{line}").expect("stderr is open");
+    });
+}
 
 pub(crate) fn rng(seed: u64) -> Pcg64 {
     Pcg64::seed_from_u64(seed)

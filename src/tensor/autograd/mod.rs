@@ -5,6 +5,7 @@ mod formulas;
 mod gradients;
 mod pointwise;
 mod products;
+mod recurrent;
 mod rules;
 mod views;
 

@@ -2,8 +2,8 @@
 //!
 //! A rule records the gradients of all float inputs. Those that nobody needs are never computed.
 
-use super::{attention, pointwise, products};
-use crate::graph::{Op, Reduction, Rotation};
+use super::{attention, pointwise, products, recurrent};
+use crate::graph::{Op, Pooling, Reduction, Rotation};
 use crate::layout::Layout;
 use crate::{DType, Error, Result, Tensor, keepdim};
 
@@ -48,6 +48,10 @@ pub(super) fn gradients(y: &Tensor, x: &[Tensor], g: &Tensor) -> Result<Vec<Opti
             first(Tensor::apply(back, DType::F32, g.sizes(), &[&g.contiguous_rows(), &x[1]]))
         }
         Op::Attention(options) => attention::gradients(options, x, g)?,
+        Op::CausalConv { biased } => recurrent::causal_conv(biased, x, g),
+        Op::ScanState(recurrence) => recurrent::scan(recurrence, true, x, g),
+        Op::Scan(recurrence) => recurrent::scan(recurrence, false, x, g),
+        Op::Pool(Pooling::Sum, ref windows) => first(g.pooled(Pooling::Spread, 1, **windows)),
         ref op => return refuse(format!("{op:?}")),
     })
 }
