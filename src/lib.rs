@@ -28,6 +28,7 @@ pub mod checkpoint;
 mod cpu;
 mod dtype;
 mod error;
+mod fallible;
 mod graph;
 mod kernels;
 mod layout;

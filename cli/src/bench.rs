@@ -53,6 +53,14 @@ pub struct Args {
 /// Runs once, and gives the time that counts.
 type Phase<'a> = dyn Fn(&mut Session<&Model>) -> Result<Duration> + 'a;
 
+/// The first `count` of `items`, or an error if they do not fit in memory.
+fn first<T>(count: usize, items: impl Iterator<Item = T>, noun: &str) -> Result<Vec<T>> {
+    let mut all = Vec::new();
+    anyhow::ensure!(all.try_reserve_exact(count).is_ok(), "out of memory for {count} {noun}");
+    all.extend(items.take(count));
+    Ok(all)
+}
+
 pub fn run(args: Args) -> Result<()> {
     let model = args.runtime.load(&args.runtime.open(&args.model.path()?)?)?;
     let [prompt, generated, depth, parallel] =
@@ -67,7 +75,7 @@ pub fn run(args: Args) -> Result<()> {
         "{length} tokens do not fit the context of {capacity}: raise -c"
     );
     let vocabulary = (0..).take(model.module().vocab_size());
-    let tokens: Vec<u32> = vocabulary.cycle().step_by(5).take(length).collect();
+    let tokens: Vec<u32> = first(length, vocabulary.cycle().step_by(5), "tokens")?;
     let options = |count| GenerateOptions::new().ignore_eos(true).max_tokens(count);
 
     // The best rate of `phase`, which finds the first `cached` tokens in the cache.
@@ -93,7 +101,10 @@ pub fn run(args: Args) -> Result<()> {
         let (prompt, options) = (&tokens[..start], options(generated + 1));
         let done = match parallel {
             1 => session.generate(prompt, &options)?.finish()?,
-            _ => session.generate_batch(&vec![prompt; parallel], &options)?.remove(0),
+            _ => {
+                let prompts = first(parallel, std::iter::repeat(prompt), "sequences")?;
+                session.generate_batch(&prompts, &options)?.remove(0)
+            }
         };
         Ok(done.decode_time)
     })?;

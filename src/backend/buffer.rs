@@ -1,10 +1,11 @@
 //! One allocation, on the host or on a device, as a ggml buffer.
 
 use std::alloc::{self, Layout};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ggml_torch_sys as sys;
 
-use super::{Backend, Bytes};
+use super::{Backend, Bytes, Storage};
 use crate::{Error, Result};
 
 /// A cache line, and a multiple of what ggml asks of a host buffer.
@@ -34,19 +35,22 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
-    pub fn host(size: usize, zeroed: bool) -> Result<Self> {
+    /// Zeros, which take no pages until they are written. Host memory is never left uninitialised,
+    /// since kernels see it as slices.
+    pub fn host(size: usize) -> Result<Self> {
         // Aligned by hand, since only plain `calloc` leaves fresh pages untouched.
         let layout = Layout::array::<u8>(size.saturating_add(HOST_ALIGNMENT))
             .map_err(|_| Error::out_of_host_memory(size))?;
         // SAFETY: the layout is not empty, and has room for the alignment.
-        unsafe {
-            let start = if zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) };
+        let buffer = unsafe {
+            let start = alloc::alloc_zeroed(layout);
             if start.is_null() {
                 return Err(Error::out_of_host_memory(size));
             }
             let base = start.add(start.align_offset(HOST_ALIGNMENT));
-            Ok(Self::wrap(base, size, Memory::Heap(start, layout)))
-        }
+            Self::wrap(base, size, Memory::Heap(start, layout))
+        };
+        if has_headroom(size) { Ok(buffer) } else { Err(Error::out_of_host_memory(size)) }
     }
 
     pub fn shared(bytes: Bytes) -> Self {
@@ -67,7 +71,7 @@ impl Buffer {
     /// Memory of `backend`, with unspecified contents.
     pub fn on(backend: &Backend, size: usize) -> Result<Self> {
         if backend.is_cpu() {
-            return Self::host(size, false);
+            return Self::host(size);
         }
         if size > isize::MAX as usize {
             return Err(backend.out_of_memory(format!("{size} bytes")));
@@ -91,6 +95,22 @@ impl Buffer {
             _ => None,
         }
     }
+}
+
+/// Whether memory is left, after `size` more bytes of values, for the small allocations that have
+/// no check. Many tensors must end in an error just as one large one does.
+fn has_headroom(size: usize) -> bool {
+    const HEADROOM: usize = 16 << 20;
+    /// Steady work never asks the system, and growth asks once for so many bytes.
+    const STEP: usize = 4 << 20;
+    static PROVEN: AtomicUsize = AtomicUsize::new(0);
+    let (total, proven) = (Storage::live_bytes().saturating_add(size), PROVEN.load(Relaxed));
+    // Unlike the heap's, a mapping that is never touched leaves no trace.
+    let is_free = total <= proven || memmap2::MmapMut::map_anon(HEADROOM).is_ok();
+    if is_free && total > proven {
+        PROVEN.store(total + STEP, Relaxed);
+    }
+    is_free
 }
 
 impl Drop for Buffer {

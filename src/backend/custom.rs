@@ -24,6 +24,7 @@ pub(super) struct RunState {
     pub number: AtomicU64,
     pub failed: AtomicBool,
     pub error: Mutex<Option<Error>>,
+    pub in_kernel: AtomicBool,
 }
 
 pub(super) struct CustomNode {
@@ -45,7 +46,7 @@ impl Graph {
     /// The most sources that a kernel can have.
     pub const MAX_SOURCES: usize = 8;
 
-    /// A node that `kernel` computes on the CPU. Its memory starts uninitialised.
+    /// A node that `kernel` computes on the CPU. Its memory holds what was there before.
     pub fn custom(
         &mut self,
         dtype: DType,
@@ -114,10 +115,12 @@ unsafe extern "C" fn run(out: *mut sys::ggml_tensor, thread: c_int, _: c_int, no
     if thread != 0 {
         return node.workers.assist(|| node.finished_run.load(Acquire) == this_run);
     }
+    node.run.in_kernel.store(true, Relaxed);
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         let len = |tensor: &sys::ggml_tensor| tensor.nb[3] * tensor.ne[3] as usize;
         // SAFETY: the tensors are dense and in host memory, where the scheduler has copied those
-        // of other devices. ggml never lets a custom node's memory overlap its sources'.
+        // of other devices. The result lies in a `Buffer::host`, which is initialised, and the
+        // workspace never lets it overlap a source.
         let (sources, out) = unsafe {
             let out = &*out;
             let sources = out.src[node.first_source..].iter().map_while(|source| source.as_ref());
@@ -127,6 +130,7 @@ unsafe extern "C" fn run(out: *mut sys::ggml_tensor, thread: c_int, _: c_int, no
         };
         (node.kernel)(&node.workers, &sources, out)
     }));
+    node.run.in_kernel.store(false, Relaxed);
     let failure = outcome.unwrap_or_else(|_| Err(Error::Backend("a CPU kernel panicked".into())));
     if let Err(error) = failure {
         *lock(&node.run.error) = Some(error);

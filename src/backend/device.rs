@@ -1,6 +1,7 @@
 //! An opened device.
 
 use std::fmt;
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
@@ -8,6 +9,7 @@ use ggml_torch_sys as sys;
 
 use super::cpu::{CpuOptions, CpuState};
 use super::runtime::{last_message, registry, text};
+use super::watchdog::{Call, Watchdog};
 use super::{DeviceInfo, DeviceKind, Kernels, lock};
 use crate::{Error, Result};
 
@@ -36,11 +38,39 @@ struct Opened {
 }
 
 /// Keeps the users of a device apart. All devices of a worker share one.
-#[derive(Default)]
 struct DeviceLock {
     /// Held while the backend is in use, since ggml's objects have no locks.
     busy: Mutex<Option<CpuState>>,
     frees: AtomicU64,
+    watchdog: Option<Watchdog>,
+}
+
+impl DeviceLock {
+    fn new(worker: Option<&str>) -> Result<Self> {
+        let watchdog = worker.map(Watchdog::new).transpose()?;
+        Ok(Self { busy: None.into(), frees: 0.into(), watchdog })
+    }
+}
+
+/// The sole use of a device. For a worker it counts as one call, which must end in time.
+pub(super) struct Busy<'a> {
+    /// Declared first, so that it ends before the next user's begins.
+    _call: Option<Call<'a>>,
+    state: MutexGuard<'a, Option<CpuState>>,
+}
+
+impl Deref for Busy<'_> {
+    type Target = Option<CpuState>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.state
+    }
+}
+
+impl DerefMut for Busy<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.state
+    }
 }
 
 struct Raw(sys::ggml_backend_t);
@@ -97,8 +127,10 @@ impl Backend {
             let worker = (kind == DeviceKind::Remote)
                 .then(|| text(sys::ggml_backend_dev_description(device)));
             let sibling = others.iter().find(|other| worker.is_some() && other.0.worker == worker);
-            let device_lock =
-                sibling.map_or_else(Arc::default, |sibling| sibling.0.device_lock.clone());
+            let device_lock = match sibling {
+                Some(sibling) => sibling.0.device_lock.clone(),
+                None => Arc::new(DeviceLock::new(worker.as_deref())?),
+            };
             let opened = Arc::new(Opened { device_lock, raw, name, kind, worker });
             match kind {
                 DeviceKind::Cpu => {
@@ -182,13 +214,27 @@ impl Backend {
         unsafe { sys::ggml_backend_get_device(self.raw()) }
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, Option<CpuState>> {
-        lock(&self.0.device_lock.busy)
+    pub(super) fn lock(&self) -> Busy<'_> {
+        Busy { state: lock(&self.0.device_lock.busy), _call: self.watchdog().map(Watchdog::call) }
     }
 
-    /// Equal for two backends that share a lock.
-    pub(super) fn lock_address(&self) -> usize {
-        Arc::as_ptr(&self.0.device_lock).addr()
+    /// Locks in one global order, since another scheduler may share some of the backends.
+    pub(super) fn lock_all(backends: &[Self]) -> Vec<Busy<'_>> {
+        let address = |backend: &&Self| Arc::as_ptr(&backend.0.device_lock);
+        let mut ordered: Vec<&Self> = backends.iter().collect();
+        ordered.sort_by_key(address);
+        ordered.dedup_by_key(|backend| address(backend));
+        let states = ordered.iter().map(|backend| lock(&backend.0.device_lock.busy));
+        let mut all: Vec<_> = states.map(|state| Busy { _call: None, state }).collect();
+        // The wait for one device's lock is no other device's fault.
+        for (busy, backend) in all.iter_mut().zip(ordered) {
+            busy._call = backend.watchdog().map(Watchdog::call);
+        }
+        all
+    }
+
+    pub(super) fn watchdog(&self) -> Option<&Watchdog> {
+        self.0.device_lock.watchdog.as_ref()
     }
 
     /// Rises whenever memory of the device, or of another on the same worker, may have been freed.

@@ -18,6 +18,13 @@ const ARENA_UNITS: usize = 1 << 12;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Handle(usize);
 
+impl Handle {
+    /// Its position among the graph's entries.
+    pub(super) fn index(self) -> usize {
+        self.0
+    }
+}
+
 pub(super) struct Entry {
     pub raw: *mut sys::ggml_tensor,
     pub dtype: DType,
@@ -27,6 +34,8 @@ pub(super) struct Entry {
     pub device: usize,
     /// For a root that lives outside the scheduler's buffers, where its storage is given.
     pub binding: Option<Binding>,
+    /// Whether it has the same bytes as its only source.
+    pub is_duplicate: bool,
 }
 
 #[derive(Clone)]
@@ -183,6 +192,12 @@ impl Graph {
         unsafe { sys::ggml_set_output(self.raw(tensor)) }
     }
 
+    /// Says that `tensor` has the same bytes as its only source. If that is an intermediate value
+    /// of the CPU with no later reader, `tensor` takes over its memory and nothing is copied.
+    pub fn mark_as_duplicate(&mut self, tensor: Handle) {
+        self.entries[tensor.0].is_duplicate = true;
+    }
+
     /// Runs `tensor`, and what it needs, before the other nodes.
     pub fn run_early(&mut self, tensor: Handle) {
         self.early.push(tensor);
@@ -226,6 +241,10 @@ impl Graph {
             raw
         };
         Some(self.record(raw, dtype, Some(base), self.device_of(base)))
+    }
+
+    pub(super) fn handles(&self) -> impl Iterator<Item = Handle> + use<> {
+        (0..self.entries.len()).map(Handle)
     }
 
     pub(super) fn entry(&self, tensor: Handle) -> &Entry {
@@ -280,7 +299,7 @@ impl Graph {
         let root = view_of.map_or(handle, |base| self.entry(base).root);
         // SAFETY: the header is new. A name saves ggml from formatting one.
         unsafe { (*raw).name[0] = b't' as _ };
-        self.entries.push(Entry { raw, dtype, root, device, binding: None });
+        self.entries.push(Entry { raw, dtype, root, device, binding: None, is_duplicate: false });
         handle
     }
 

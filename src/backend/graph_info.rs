@@ -13,7 +13,7 @@ pub struct GraphInfo {
     /// The parts in the order that they run. Values are copied wherever one follows another.
     pub splits: Vec<Split>,
     /// The bytes that each backend holds for intermediate values. They serve one graph after
-    /// another and only grow, so they are this graph's need unless an earlier one needed more.
+    /// another, so they are this graph's need unless a recent or a reserved one needed more.
     pub memory: Vec<(Backend, usize)>,
 }
 
@@ -29,29 +29,27 @@ pub struct Split {
 
 impl GraphInfo {
     /// # Safety
-    /// `scheduler` is over `backends`, and has allocated `graph`.
+    /// `scheduler` is over `backends`, and has allocated `graph`. They hold `memory`.
     pub(super) unsafe fn of(
         scheduler: sys::ggml_backend_sched_t,
         graph: *mut sys::ggml_cgraph,
         backends: &[Backend],
+        memory: impl Iterator<Item = usize>,
     ) -> Self {
         // SAFETY: the caller's promise.
         unsafe {
             let places: Vec<_> = (0..sys::ggml_graph_n_nodes(graph))
                 .map(|at| sys::ggml_graph_node(graph, at))
-                .filter(|&node| (*node).op != sys::GGML_OP_VIEW)
+                .filter(|&node| !matches!((*node).op, sys::GGML_OP_NONE | sys::GGML_OP_VIEW))
                 .map(|node| sys::ggml_backend_sched_get_tensor_backend(scheduler, node))
                 .collect();
             let split = |run: &[sys::ggml_backend_t]| {
                 let backend = backends.iter().find(|backend| backend.raw() == run[0])?;
                 Some(Split { backend: backend.clone(), ops: run.len() })
             };
-            let held = |backend: &Backend| {
-                (backend.clone(), sys::ggml_backend_sched_get_buffer_size(scheduler, backend.raw()))
-            };
             Self {
                 splits: places.chunk_by(|a, b| a == b).filter_map(split).collect(),
-                memory: backends.iter().map(held).collect(),
+                memory: backends.iter().cloned().zip(memory).collect(),
             }
         }
     }

@@ -12,6 +12,7 @@ mod device;
 mod discovery;
 mod graph;
 mod graph_info;
+mod memory;
 mod ops;
 mod plugins;
 pub(crate) mod quant;
@@ -22,6 +23,7 @@ mod scheduler;
 mod stopwatch;
 mod storage;
 mod threading;
+mod watchdog;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use ggml_torch_sys as sys;
 
 use super::runtime::{exported, registry, text};
+use super::watchdog::Watchdog;
 use super::{Backend, CpuOptions};
 use crate::{Error, Result};
 
@@ -20,6 +21,9 @@ impl Backend {
     ///
     /// A worker that is absent, busy or of another version is an error. **Losing a worker later
     /// ends the process** with a message and exit status 1, since ggml cannot recover from it.
+    ///
+    /// So does a worker that stalls: for 60 seconds, or as many as `GGML_TORCH_WORKER_TIMEOUT`
+    /// says, and one more for each 10^10 multiply-adds of the largest graph so far.
     pub fn connect(address: &str) -> Result<Vec<Self>> {
         let _registry = registry()?;
         // SAFETY: the registry is locked, and the type repeats the declaration in ggml-rpc.h.
@@ -34,6 +38,8 @@ impl Backend {
         if !open.iter().any(|backend| backend.worker() == Some(&endpoint)) {
             greet(target).map_err(unreachable)?;
         }
+        let watchdog = Watchdog::new(&endpoint)?;
+        let _call = watchdog.call();
         // SAFETY: the endpoint is well formed and has just answered. Its devices are never freed.
         unsafe {
             sys::ggml_set_abort_callback(Some(report_fatal_error));
@@ -151,10 +157,6 @@ fn greet(address: SocketAddrV4) -> io::Result<()> {
 
 /// ggml calls this, on any thread, before it aborts.
 unsafe extern "C" fn report_fatal_error(message: *const c_char) {
-    unsafe extern "C" {
-        /// Unlike `exit` it runs no destructors, which would wait for the lost worker.
-        safe fn _exit(status: c_int) -> !;
-    }
     // SAFETY: ggml passes a C string.
     let message = unsafe { text(message) };
     let signs = ["Remote RPC server crashed", "Failed to connect to", "RPC handshake failed"];
@@ -165,10 +167,15 @@ unsafe extern "C" fn report_fatal_error(message: *const c_char) {
     let open = Backend::all_open();
     let mut workers: Vec<_> = open.iter().filter_map(Backend::worker).collect();
     workers.dedup();
-    let _ = writeln!(
-        io::stderr(),
-        "error: lost the connection to a worker ({}), and cannot go on without it",
-        workers.join(" or ")
-    );
+    give_up(&format!("lost the connection to a worker ({})", workers.join(" or ")))
+}
+
+/// Ends the process for want of a worker.
+pub(super) fn give_up(reason: &str) -> ! {
+    unsafe extern "C" {
+        /// Unlike `exit` it runs no destructors, which would wait for the lost worker.
+        safe fn _exit(status: c_int) -> !;
+    }
+    let _ = writeln!(io::stderr(), "error: {reason}, and cannot go on without it");
     _exit(1)
 }

@@ -105,11 +105,3 @@ pub(super) unsafe fn exported<F>(backend: sys::ggml_backend_reg_t, name: &CStr) 
         Ok(std::mem::transmute_copy(&address))
     }
 }
-
-/// Fails where ggml's own allocation of `bytes`, which it does not check, would end the process.
-pub(super) fn probe_memory(bytes: usize) -> Result<()> {
-    let mut probe = Vec::<u8>::new();
-    let reserved = probe.try_reserve_exact(bytes);
-    std::hint::black_box(&probe);
-    reserved.map_err(|_| Error::out_of_host_memory(bytes))
-}

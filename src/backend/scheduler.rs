@@ -1,19 +1,20 @@
 //! Runs graphs on a list of backends.
 
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, MutexGuard};
 
 use ggml_torch_sys as sys;
 
 use super::cpu::CpuState;
 use super::custom::{Stop, should_stop};
-use super::runtime::probe_memory;
+use super::device::Busy;
+use super::memory::{DeviceLoad, Footprint, Lifetimes, Slack, Workspace};
 use super::stopwatch::Stopwatch;
 use super::storage::header;
 use super::{Backend, CancelToken, Graph, GraphInfo, Handle, Storage, lock};
 use crate::cpu::Workers;
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Result, fallible};
 
 /// ggml's limit.
 const MAX_BACKENDS: usize = 16;
@@ -29,6 +30,8 @@ pub(crate) struct Scheduler {
     // Declared first, so that it is freed before the graph and the backends that it points to.
     raw: Option<Raw>,
     loaded: Option<(Graph, *mut sys::ggml_cgraph)>,
+    workspace: Workspace,
+    slack: Slack,
     backends: Arc<[Backend]>,
     workers: Arc<Workers>,
     /// While this is set, the labelled nodes of each run are timed into it.
@@ -56,7 +59,7 @@ impl Drop for Raw {
 
 impl Drop for Scheduler {
     fn drop(&mut self) {
-        let _busy = lock_all(&self.backends);
+        let _busy = Backend::lock_all(&self.backends);
         self.backends.iter().for_each(Backend::note_freed_memory);
         self.raw = None;
     }
@@ -84,10 +87,12 @@ impl Scheduler {
                 format!("a scheduler takes at most {MAX_BACKENDS} backends, the CPU included");
             return Err(Error::InvalidArgument(reason));
         }
-        let workers = cpu_state(&mut lock_all(&backends)).workers.clone();
+        let workers = cpu_state(&mut Backend::lock_all(&backends)).workers.clone();
         Ok(Self {
             raw: None,
             loaded: None,
+            workspace: Workspace::default(),
+            slack: Slack::new(),
             backends: backends.into(),
             workers,
             timings: None,
@@ -105,10 +110,22 @@ impl Scheduler {
     }
 
     /// Makes `graph` the one to [`run`](Self::run), and gives its intermediates their memory.
-    pub(crate) fn load(&mut self, mut graph: Graph, slots: &[Storage]) -> Result<()> {
+    ///
+    /// It gives `false`, with no graph loaded, if a device would hold too many values at once.
+    pub(crate) fn load(&mut self, mut graph: Graph, slots: &[Storage]) -> Result<bool> {
         let backends = self.backends.clone();
-        let _busy = lock_all(&backends);
-        let (scheduler, nodes) = self.assign(&mut graph, slots)?;
+        let _busy = Backend::lock_all(&backends);
+        (self.loaded, self.frees_at_last_run) = (None, None);
+        let nodes = graph.finish()?;
+        // SAFETY: the graph has just given the nodes.
+        let lifetimes = unsafe { Lifetimes::of(&graph, nodes) };
+        let on_devices = DeviceLoad::of(&graph, &lifetimes);
+        if on_devices.is_crowded() {
+            return Ok(false);
+        }
+        graph.bind(slots, false);
+        let bytes = self.workspace.place(&mut graph, &lifetimes)? + on_devices.bytes;
+        let scheduler = self.assign(&graph)?;
         // SAFETY: `assign` has prepared the scheduler for this graph.
         if !unsafe { sys::ggml_backend_sched_alloc_graph(scheduler, nodes) } {
             // Its allocator now has a plan without buffers.
@@ -120,30 +137,43 @@ impl Scheduler {
             });
         }
         if graph.ggml_cpu_scratch > 0 {
-            probe_memory(graph.ggml_cpu_scratch + self.workers.threads() * SCRATCH_PER_THREAD)?;
+            fallible::probe(graph.ggml_cpu_scratch + self.workers.threads() * SCRATCH_PER_THREAD)?;
         }
+        let room = self.raw.as_ref().map_or(0, |raw| raw.capacity);
+        let held = Footprint { bytes: self.memory().sum(), tensors: room };
+        self.slack.note_graph(Footprint { bytes, tensors: graph.entries.len() }, held);
         self.loaded = Some((graph, nodes));
-        Ok(())
+        Ok(true)
+    }
+
+    /// Keeps the working memory of the loaded graph, however many small ones follow.
+    pub(crate) fn reserve(&mut self) {
+        self.slack.reserve();
+    }
+
+    /// The bytes of working memory that each backend holds.
+    fn memory(&self) -> impl Iterator<Item = usize> {
+        self.backends.iter().map(|backend| {
+            // SAFETY: the backend is one of the scheduler's.
+            let of_ggml = |raw: &Raw| unsafe {
+                sys::ggml_backend_sched_get_buffer_size(raw.scheduler, backend.raw())
+            };
+            let own = if backend.is_cpu() { self.workspace.size() } else { 0 };
+            own + self.raw.as_ref().map_or(0, of_ggml)
+        })
     }
 
     /// The splits of the loaded graph, and the working memory that each backend holds.
     pub(crate) fn describe(&self) -> Option<GraphInfo> {
         let (raw, (_, nodes)) = (self.raw.as_ref()?, self.loaded.as_ref()?);
         // SAFETY: the scheduler has allocated this graph.
-        Some(unsafe { GraphInfo::of(raw.scheduler, *nodes, &self.backends) })
+        Some(unsafe { GraphInfo::of(raw.scheduler, *nodes, &self.backends, self.memory()) })
     }
 
-    /// Drops the loaded graph, and tells ggml's scheduler where each node of `graph` runs.
-    fn assign(
-        &mut self,
-        graph: &mut Graph,
-        slots: &[Storage],
-    ) -> Result<(sys::ggml_backend_sched_t, *mut sys::ggml_cgraph)> {
-        (self.loaded, self.frees_at_last_run) = (None, None);
+    /// Tells ggml's scheduler where each node of `graph` runs.
+    fn assign(&mut self, graph: &Graph) -> Result<sys::ggml_backend_sched_t> {
         self.backends.iter().for_each(Backend::note_freed_memory);
         let scheduler = self.emptied(graph.entries.len())?;
-        let nodes = graph.finish()?;
-        graph.bind(slots, false);
         for entry in &graph.entries {
             // SAFETY: the scheduler is reset and has room for the graph, whose ops were each
             // placed on a backend that supports them.
@@ -154,7 +184,7 @@ impl Scheduler {
                 }
             }
         }
-        Ok((scheduler, nodes))
+        Ok(scheduler)
     }
 
     /// ggml's scheduler, with room for `tensors` and no memory of the graph before.
@@ -174,7 +204,7 @@ impl Scheduler {
         }
         self.raw = None;
         let capacity = tensors.next_power_of_two().max(256);
-        probe_memory(capacity * BYTES_PER_TENSOR)?;
+        fallible::probe(capacity * BYTES_PER_TENSOR)?;
         let mut list: Vec<_> = self.backends.iter().map(Backend::raw).collect();
         // SAFETY: the list is within the limit and ends with the CPU. The copies that it makes
         // between backends are entered in its table too, hence the doubled size.
@@ -198,16 +228,22 @@ impl Scheduler {
     /// The storages on devices must be the ones that the graph was loaded with. It gives `false`,
     /// having done nothing, if the graph must be loaded anew.
     pub(crate) fn run(&mut self, slots: &[Storage], cancel: Option<&CancelToken>) -> Result<bool> {
+        let mut busy = Backend::lock_all(&self.backends);
+        if self.slack.should_release() {
+            self.backends.iter().for_each(Backend::note_freed_memory);
+            (self.raw, self.loaded, self.workspace) = (None, None, Workspace::default());
+            return Ok(false);
+        }
         let (Some(raw), Some((graph, nodes))) = (&self.raw, &mut self.loaded) else {
             unreachable!("no graph is loaded");
         };
-        let mut busy = lock_all(&self.backends);
         // A worker forgets its graph when it frees any memory, and hangs up if asked to repeat it.
         let remote = self.backends.iter().filter(|backend| backend.is_remote());
         let frees = remote.map(Backend::frees).sum();
         if self.frees_at_last_run.replace(frees).is_some_and(|before| before != frees) {
             return Ok(false);
         }
+        self.backends.iter().filter_map(Backend::watchdog).for_each(|dog| dog.expect(graph));
         let cpu = cpu_state(&mut busy);
         cpu.use_ggml_threads(graph.ggml_cpu_work >= THREADED_WORK)?;
         graph.bind(slots, true);
@@ -246,21 +282,13 @@ impl Scheduler {
         let source = graph.header(tensor);
         assert!(graph.is_dense(tensor) && source.nb[3] * source.ne[3] as usize == storage.len());
         (target.type_, target.ne, target.nb) = (source.type_, source.ne, source.nb);
-        let _busy = lock_all(&self.backends);
+        let _busy = Backend::lock_all(&self.backends);
         // SAFETY: both headers have memory of the same layout, and the new one has no other user.
         unsafe { sys::ggml_backend_tensor_copy(source, &mut target) };
         Ok(storage)
     }
 }
 
-/// Locks in one global order, since another scheduler may share some of the backends.
-fn lock_all(backends: &[Backend]) -> Vec<MutexGuard<'_, Option<CpuState>>> {
-    let mut ordered: Vec<&Backend> = backends.iter().collect();
-    ordered.sort_by_key(|backend| backend.lock_address());
-    ordered.dedup_by_key(|backend| backend.lock_address());
-    ordered.into_iter().map(Backend::lock).collect()
-}
-
-fn cpu_state<'a>(locked: &'a mut [MutexGuard<'_, Option<CpuState>>]) -> &'a mut CpuState {
+fn cpu_state<'a>(locked: &'a mut [Busy<'_>]) -> &'a mut CpuState {
     locked.iter_mut().find_map(|state| state.as_mut()).expect("every scheduler has the CPU")
 }

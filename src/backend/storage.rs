@@ -1,6 +1,7 @@
 //! The bytes of one dense value.
 
 use std::ops::{Deref, Range};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use ggml_torch_sys as sys;
@@ -9,6 +10,10 @@ use super::buffer::{Buffer, Memory};
 use super::graph::{dense_strides, extents};
 use super::{Backend, Bytes, Repacking};
 use crate::{DType, Result};
+
+static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// About what a storage takes, without its value.
+const OVERHEAD: usize = 384;
 
 /// A dense value in a buffer. Clones share it.
 ///
@@ -31,15 +36,32 @@ unsafe impl Send for Placed {}
 // SAFETY: as above.
 unsafe impl Sync for Placed {}
 
+impl Drop for Placed {
+    fn drop(&mut self) {
+        LIVE_BYTES.fetch_sub(self.len + OVERHEAD, Relaxed);
+    }
+}
+
 impl Storage {
-    /// Host memory with unspecified contents, for a graph to write.
-    pub fn uninitialized(len: usize) -> Result<Self> {
-        Ok(Self::on_host(Buffer::host(len, false)?, len))
+    /// What all the values of this process take, on any device.
+    #[inline]
+    pub fn live_bytes() -> usize {
+        LIVE_BYTES.load(Relaxed)
+    }
+
+    fn new(
+        buffer: Arc<Buffer>,
+        data: *mut u8,
+        len: usize,
+        header: Option<Box<sys::ggml_tensor>>,
+    ) -> Self {
+        LIVE_BYTES.fetch_add(len + OVERHEAD, Relaxed);
+        Self(Arc::new(Placed { buffer, data, len, header, repacked: OnceLock::new() }))
     }
 
     /// Host memory that takes no pages until it is written.
     pub fn zeroed(len: usize) -> Result<Self> {
-        Ok(Self::on_host(Buffer::host(len, true)?, len))
+        Ok(Self::on_host(Buffer::host(len)?, len))
     }
 
     /// Host memory that `fill` writes.
@@ -72,7 +94,8 @@ impl Storage {
         len: usize,
         header: Option<Box<sys::ggml_tensor>>,
     ) -> Self {
-        Self(Arc::new(Placed { data: buffer.base, len, buffer, header, repacked: OnceLock::new() }))
+        let data = buffer.base;
+        Self::new(buffer, data, len, header)
     }
 
     /// The copy of this matrix for ggml's products, which is made once.
@@ -152,7 +175,7 @@ impl Storage {
             }
         };
         let header = buffer.backend().map(initialize).transpose()?;
-        Ok(Self(Arc::new(Placed { buffer, data, len, header, repacked: OnceLock::new() })))
+        Ok(Self::new(buffer, data, len, header))
     }
 
     /// Fills a storage that was just made.
@@ -167,13 +190,12 @@ impl Storage {
         };
         // Some devices rearrange a tensor as it arrives, and need it in one piece.
         let piece = if backend.is_remote() { MESSAGE } else { bytes.len() };
-        let (mut header, busy) = (**header, backend.lock());
+        let mut header = **header;
         for (index, part) in bytes.chunks(piece).enumerate() {
-            let (from, offset) = (part.as_ptr().cast(), index * piece);
+            let (from, offset, _busy) = (part.as_ptr().cast(), index * piece, backend.lock());
             // SAFETY: the part lies in the tensor, which has no other user.
             unsafe { sys::ggml_backend_tensor_set(&mut header, from, offset, part.len()) };
         }
-        drop(busy);
         self
     }
 
@@ -209,7 +231,7 @@ impl Storage {
         let (Some(backend), Some(header)) = (self.backend(), &self.0.header) else {
             return Ok(HostData { storage: self.clone(), range });
         };
-        let storage = Self::uninitialized(range.len())?;
+        let storage = Self::zeroed(range.len())?;
         let _busy = backend.lock();
         // SAFETY: the range lies in the tensor, and the new memory has its length.
         unsafe {

@@ -22,6 +22,11 @@ thread_local! {
     static HISTORY: RefCell<History> = RefCell::default();
 }
 
+/// A thread that is ending may have lost its history, and then does without.
+fn with_history<T: Default>(body: impl FnOnce(&mut History) -> T) -> T {
+    HISTORY.try_with(|history| body(&mut history.borrow_mut())).unwrap_or_default()
+}
+
 #[derive(Default)]
 struct History {
     /// What was read after the product that is named by the key.
@@ -48,7 +53,7 @@ impl Reads {
 
     /// Ends this thread's part in the product with the weights at `product`.
     pub fn remember(self, product: *const u8) {
-        HISTORY.with_borrow_mut(|history| {
+        with_history(|history| {
             if history.after.len() >= MOST_PRODUCTS {
                 history.after.clear();
             }
@@ -61,7 +66,7 @@ impl Reads {
 
 /// Asks for a little of what this thread expects to read next. Says whether any was left.
 pub(super) fn advance() -> bool {
-    HISTORY.with_borrow_mut(|history| {
+    with_history(|history| {
         let Some(run) = history.expected.0.iter_mut().find(|run| run.start < run.end) else {
             return false;
         };

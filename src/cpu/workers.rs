@@ -152,7 +152,8 @@ impl Workers {
         if count <= 1 || self.threads == 1 || shared.in_use.swap(true, Acquire) {
             return (0..count).for_each(task);
         }
-        // SAFETY: no task is claimed, and this call outlives every use of the erased lifetime.
+        let job = Job(shared);
+        // SAFETY: no task is claimed, and `job` outlives every use of the erased lifetime.
         unsafe {
             let task = std::mem::transmute::<*const Task<'_>, *const Task<'static>>(task);
             *shared.job.get() = Some((task, count));
@@ -167,8 +168,8 @@ impl Workers {
         }
         shared.work();
         wait_until(|| shared.unfinished.0.load(Acquire) == 0);
-        let panic = shared.panic.lock().ok().and_then(|mut slot| slot.take());
-        shared.in_use.store(false, Release);
+        let panic = shared.take_panic();
+        drop(job);
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
@@ -189,7 +190,32 @@ impl Workers {
     }
 }
 
+/// The caller's hold on the pool. It ends only when no thread can still reach the caller's closure.
+struct Job<'a>(&'a Shared);
+
+impl Drop for Job<'_> {
+    fn drop(&mut self) {
+        let Self(shared) = self;
+        if shared.unfinished.0.load(Acquire) > 0 {
+            // The caller is unwinding, so no more tasks begin, and those that have begun must end.
+            shared.unfinished.0.fetch_sub(shared.unclaimed.0.swap(0, SeqCst), Relaxed);
+            while shared.unfinished.0.load(Acquire) > 0 {
+                thread::yield_now();
+            }
+        }
+        if thread::panicking() {
+            // It must not reach the next caller, and dropping it could panic again.
+            std::mem::forget(shared.take_panic());
+        }
+        shared.in_use.store(false, Release);
+    }
+}
+
 impl Shared {
+    fn take_panic(&self) -> Option<Box<dyn Any + Send>> {
+        self.panic.lock().ok()?.take()
+    }
+
     /// Runs tasks until none is unclaimed.
     fn work(&self) {
         let claim = || self.unclaimed.0.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1));
@@ -203,7 +229,8 @@ impl Shared {
             if let Err(panic) = outcome
                 && let Ok(mut slot) = self.panic.lock()
             {
-                *slot = Some(panic);
+                // Dropping the earlier one could panic, and this task would never be finished.
+                std::mem::forget(slot.replace(panic));
             }
             self.unfinished.0.fetch_sub(1, Release);
         }
@@ -289,6 +316,46 @@ mod tests {
             assert!(Instant::now() < deadline, "an idle thread is still polling");
             thread::sleep(Duration::from_millis(1));
         }
+    }
+
+    #[test]
+    fn a_paused_pool_sleeps_however_long_it_would_poll_and_wakes_on_resuming() {
+        let workers = Workers::with_poll(2, Duration::MAX);
+        let sleepers_become = |count: usize| {
+            let deadline = Instant::now() + Duration::from_secs(30);
+            while workers.shared.sleepers.load(SeqCst) != count {
+                assert!(Instant::now() < deadline, "the pool never had {count} sleepers");
+                thread::sleep(Duration::from_millis(1));
+            }
+        };
+        workers.for_each(8, |_| ());
+        workers.set_paused(true);
+        sleepers_become(1);
+        workers.set_paused(false);
+        sleepers_become(0);
+    }
+
+    #[test]
+    fn a_caller_that_unwinds_waits_for_the_tasks_that_have_begun() {
+        let workers = Workers::new(2);
+        let (shared, ended) = (&*workers.shared, AtomicBool::new(false));
+        // As `run` leaves it with one task under way elsewhere, and two to come.
+        shared.in_use.store(true, SeqCst);
+        shared.unfinished.0.store(3, SeqCst);
+        shared.unclaimed.0.store(2, SeqCst);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                wait_until(|| shared.unclaimed.0.load(SeqCst) == 0);
+                ended.store(true, SeqCst);
+                shared.unfinished.0.fetch_sub(1, SeqCst);
+            });
+            let unwinding = || {
+                let _job = Job(shared);
+                panic!("while waiting");
+            };
+            assert!(catch_unwind(AssertUnwindSafe(unwinding)).is_err());
+            assert!(ended.load(SeqCst) && !shared.in_use.load(SeqCst));
+        });
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Evaluation: the only path from pending nodes to values.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Node;
@@ -26,6 +27,9 @@ struct Plan {
     program: Program,
     wiring: Wiring,
 }
+
+/// The nodes of a program that must run in smaller pieces, for the sake of a device's allocator.
+struct Crowded(Vec<Arc<Node>>);
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Request<'a> {
@@ -65,13 +69,14 @@ impl Executor {
     ///
     /// After an error the nodes that are still pending can be evaluated again.
     pub fn evaluate(&mut self, roots: &[&Arc<Node>], request: Request<'_>) -> Result<()> {
-        let mut pending = pending_nodes(roots).into_iter();
-        while pending.len() > 0 {
+        let (mut pending, mut most) = (VecDeque::from(pending_nodes(roots)), NODES_PER_RUN);
+        while !pending.is_empty() {
             if request.cancel.is_some_and(CancelToken::is_cancelled) {
                 return Err(Error::Cancelled);
             }
+            let count = most.min(pending.len());
             let (mut nodes, backends) =
-                (pending.by_ref().take(NODES_PER_RUN).collect(), self.scheduler.backends());
+                (pending.drain(..count).collect(), self.scheduler.backends());
             let to_host = if request.to_host { roots } else { &[] };
             let last = self.plan.as_mut().map(|plan| &mut plan.program);
             if !last.is_some_and(|last| last.refill(&mut nodes, backends, to_host)) {
@@ -79,7 +84,11 @@ impl Executor {
                 if program.steps.is_empty() {
                     continue;
                 }
-                self.adopt(program)?;
+                if let Some(Crowded(nodes)) = self.adopt(program)? {
+                    nodes.into_iter().rev().for_each(|node| pending.push_front(node));
+                    most = half_of(count)?;
+                    continue;
+                }
             }
             self.run(request.cancel)?;
         }
@@ -88,19 +97,24 @@ impl Executor {
 
     /// Plans the graph of `roots` and gives it its memory, without running it.
     pub fn allocate(&mut self, roots: &[&Arc<Node>]) -> Result<GraphInfo> {
-        let pending = pending_nodes(roots);
+        let mut pending = pending_nodes(roots);
         if pending.len() > NODES_PER_RUN {
             let reason = format!("a graph of over {NODES_PER_RUN} ops is planned as it runs");
             return Err(Error::InvalidArgument(reason));
         }
-        let program = Program::new(pending, self.scheduler.backends(), &[])?;
-        if !program.steps.is_empty() {
-            self.load(program)?.program.nodes.clear();
-            if let Some(info) = self.describe() {
-                return Ok(info);
+        let nothing = || Error::InvalidArgument("the tensors have nothing left to compute".into());
+        loop {
+            let program = Program::new(pending, self.scheduler.backends(), &[])?;
+            if program.steps.is_empty() {
+                return Err(nothing());
             }
+            let Some(Crowded(nodes)) = self.load(program)? else { break };
+            pending = nodes;
+            pending.truncate(half_of(pending.len())?);
         }
-        Err(Error::InvalidArgument("the tensors have nothing left to compute".into()))
+        self.plan.iter_mut().for_each(|plan| plan.program.nodes.clear());
+        self.scheduler.reserve();
+        self.describe().ok_or_else(nothing)
     }
 
     /// For each write of the last plan, whether it was in place.
@@ -115,22 +129,27 @@ impl Executor {
         self.scheduler.describe()
     }
 
-    fn load(&mut self, program: Program) -> Result<&mut Plan> {
+    fn load(&mut self, program: Program) -> Result<Option<Crowded>> {
         self.plan = None;
         let (graph, wiring) = lower(&program.steps, &self.scheduler)?;
-        self.scheduler.load(graph, &storages(&wiring.slots, &program.nodes)?)?;
+        if !self.scheduler.load(graph, &storages(&wiring.slots, &program.nodes)?)? {
+            let mut nodes = program.nodes;
+            nodes.retain(|node| node.is_pending());
+            return Ok(Some(Crowded(nodes)));
+        }
         #[cfg(test)]
         (self.plans_made += 1);
-        Ok(self.plan.insert(Plan { program, wiring }))
+        self.plan = Some(Plan { program, wiring });
+        Ok(None)
     }
 
     /// New zeros keep a program from being refilled, though its steps may still be the plan's.
-    fn adopt(&mut self, program: Program) -> Result<()> {
+    fn adopt(&mut self, program: Program) -> Result<Option<Crowded>> {
         match self.plan.as_mut().filter(|plan| plan.program.steps == program.steps) {
             Some(plan) => plan.program.nodes = program.nodes,
-            None => _ = self.load(program)?,
+            None => return self.load(program),
         }
-        Ok(())
+        Ok(None)
     }
 
     /// Runs the plan on its nodes, and lets go of them.
@@ -156,13 +175,18 @@ impl Executor {
     }
 }
 
+fn half_of(nodes: usize) -> Result<usize> {
+    let reason = "an op holds more values at once than ggml's allocator can";
+    Some(nodes / 2).filter(|&half| half > 0).ok_or_else(|| Error::Unsupported(reason.into()))
+}
+
 fn storages(slots: &[Slot], nodes: &[Arc<Node>]) -> Result<Vec<Storage>> {
     let storage = |slot: &Slot| match *slot {
         Slot::Stored { step } => Ok(nodes[step].value().expect("a stored step has a value")),
         Slot::Repacked { step, repacking } => {
             nodes[step].value().expect("a stored step has a value").repacked(repacking)
         }
-        Slot::Fresh { bytes } => Storage::uninitialized(bytes),
+        Slot::Fresh { bytes } => Storage::zeroed(bytes),
     };
     slots.iter().map(storage).collect()
 }

@@ -11,6 +11,8 @@ use crate::DType;
 use crate::backend::{Storage, lock};
 use crate::layout::{Dims, Layout};
 
+static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
+
 /// A view of a node's value. Views are not nodes, so they cost nothing to evaluate.
 #[derive(Clone)]
 pub(crate) struct Operand {
@@ -84,7 +86,6 @@ impl Node {
 
     #[track_caller]
     fn operand(op: Op, dtype: DType, sizes: &[usize], state: State, tracking: Tracking) -> Operand {
-        static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
         let node = Self {
             op,
             dtype,
@@ -95,6 +96,11 @@ impl Node {
             state: Mutex::new(state),
         };
         Operand::whole(Arc::new(node))
+    }
+
+    /// Above the serial of every node so far.
+    pub fn next_serial() -> u64 {
+        NEXT_SERIAL.load(Ordering::Relaxed)
     }
 
     pub fn numel(&self) -> usize {
@@ -161,10 +167,13 @@ impl Drop for Node {
         let mut inputs = SmallVec::new();
         self.release_inputs(&mut inputs);
         while let Some(mut input) = inputs.pop() {
-            if Arc::strong_count(&input) == 1
-                && let Some(orphan) = Arc::get_mut(&mut input)
-            {
+            if Arc::strong_count(&input) > 1 {
+                continue;
+            }
+            if let Some(orphan) = Arc::get_mut(&mut input) {
                 orphan.release_inputs(&mut inputs);
+            } else if let Some(mut watched) = Arc::into_inner(input) {
+                watched.release_inputs(&mut inputs);
             }
         }
     }

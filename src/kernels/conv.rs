@@ -56,7 +56,7 @@ fn convolve_with<S: Simd>(
     };
     let middle = layout.rank() / 2 + 1;
     let (window, [outputs]) = (part(1..middle), coalesce([&part(middle..layout.rank())]));
-    let taps = Vec::from_iter((0..depth).map(|tap| window.locate(tap)));
+    let taps = crate::fallible::collect((0..depth).map(|tap| window.locate(tap)))?;
     let (places, stride) = (outputs.numel(), outputs.strides[outputs.rank() - 1]);
     let (tiles, blocks) = (places.div_ceil(PLACES), per_group.div_ceil(CHANNELS));
     let threads =

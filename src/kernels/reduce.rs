@@ -248,19 +248,19 @@ fn scan<T: Pod + Send + Sync, Sum: Copy + Default>(
         cast_slice_mut::<_, T>(out),
         rows_per_task(slab) * slab,
         |at, out| {
-            let mut sums = vec![Sum::default(); inner];
+            let mut sums = vec![Sum::default(); inner.min(GRAIN)];
             for (out, data) in out.chunks_mut(slab).zip(data[at..].chunks(slab)) {
                 if inner == 1 {
                     let mut sum = Sum::default();
                     out.iter_mut().zip(data).for_each(|(out, &x)| *out = step(&mut sum, x));
                     continue;
                 }
-                sums.fill(Sum::default());
-                for (out, row) in out.chunks_mut(inner).zip(data.chunks(inner)) {
-                    out.iter_mut()
-                        .zip(row)
-                        .zip(&mut sums)
-                        .for_each(|((out, &x), sum)| *out = step(sum, x));
+                for first in (0..inner).step_by(GRAIN) {
+                    sums.fill(Sum::default());
+                    for (out, row) in out.chunks_mut(inner).zip(data.chunks(inner)) {
+                        (out[first..].iter_mut().zip(&row[first..]).zip(&mut sums))
+                            .for_each(|((out, &x), sum)| *out = step(sum, x));
+                    }
                 }
             }
         },

@@ -1,9 +1,11 @@
 //! Stable sorting of rows, whole or only their first few.
 
+use std::sync::OnceLock;
+
 use super::elementwise::maximum;
 use super::reduce::fold;
 use super::{Cpu, View};
-use crate::DType;
+use crate::{DType, Result, fallible};
 
 /// Values that one vectorized step can rule out together.
 const GROUP: usize = 64;
@@ -11,12 +13,26 @@ const GROUP: usize = 64;
 /// For each row of the dense F32 or I64 `x`, the indices of its first `count` values in order.
 ///
 /// NaN is the largest value, and equal values keep their order.
-pub(crate) fn argsort(cpu: Cpu<'_>, x: View<'_>, descending: bool, count: usize, out: &mut [i64]) {
+pub(crate) fn argsort(
+    cpu: Cpu<'_>,
+    x: View<'_>,
+    descending: bool,
+    count: usize,
+    out: &mut [i64],
+) -> Result<()> {
     const ELEMENTS_PER_TASK: usize = 1 << 12;
     let width = x.layout.sizes[x.layout.rank() - 1];
     let flip = if descending { u64::MAX } else { 0 };
+    let failure = OnceLock::new();
     cpu.workers.for_each_chunk(out, ELEMENTS_PER_TASK.div_ceil(width) * count, |start, out| {
         let (mut narrow, mut wide) = (Vec::new(), Vec::new());
+        let room = match x.dtype {
+            DType::I64 => fallible::reserve(&mut wide, room_for(count).min(width)),
+            _ => fallible::reserve(&mut narrow, room_for(count).min(width)),
+        };
+        if let Err(error) = room {
+            return drop(failure.set(error));
+        }
         for (row, out) in (start / count..).zip(out.chunks_mut(count)) {
             let range = row * width..(row + 1) * width;
             if x.dtype == DType::I64 {
@@ -52,6 +68,7 @@ pub(crate) fn argsort(cpu: Cpu<'_>, x: View<'_>, descending: bool, count: usize,
             out.iter_mut().zip(&narrow).for_each(|(out, key)| *out = i64::from(*key as u32));
         }
     });
+    failure.into_inner().map_or(Ok(()), Err)
 }
 
 #[inline(always)]
@@ -79,9 +96,14 @@ fn ordered(x: f32) -> u32 {
     if x.is_nan() { u32::MAX } else { bits ^ ((bits as i32 >> 31) as u32 | 1 << 31) }
 }
 
+/// The most keys that are kept while the `count` smallest are sought.
+fn room_for(count: usize) -> usize {
+    2 * count + 32
+}
+
 /// Leaves the `count` smallest keys, in order, at the start of `kept`.
 fn smallest<K: Ord + Copy>(mut keys: impl Iterator<Item = K>, count: usize, kept: &mut Vec<K>) {
-    let room = 2 * count + 32;
+    let room = room_for(count);
     kept.clear();
     kept.extend(keys.by_ref().take(room));
     while kept.len() > count {

@@ -3,7 +3,7 @@
 use ndarray::{ArrayD, ArrayRef, Dimension};
 
 use super::{Context, Element, Tensor};
-use crate::{Error, Result};
+use crate::{Error, Result, fallible};
 
 impl Context {
     /// A tensor with a copy of the values of `array`, whatever their order in memory.
@@ -20,7 +20,7 @@ impl Context {
     pub fn from_ndarray<T: Element, D: Dimension>(&self, array: &ArrayRef<T, D>) -> Result<Tensor> {
         match array.as_slice() {
             Some(values) => self.tensor(values, array.shape()),
-            None => self.tensor(&Vec::from_iter(array.iter().copied()), array.shape()),
+            None => self.tensor(&fallible::collect(array.iter().copied())?, array.shape()),
         }
     }
 }

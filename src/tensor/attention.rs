@@ -93,16 +93,14 @@ impl AttentionOptions {
         let behind =
             self.window.map_or(i64::from(i32::MAX), |size| size.min(i32::MAX as usize) as i64) - 1;
         let ahead = if self.causal == Some(true) { 0 } else { behind };
-        let mut bounds = Vec::with_capacity(2 * ends.len() * queries);
-        for end in ends.iter().map(|&end| end as i64) {
-            for position in (first_position(end)..).take(queries) {
-                bounds.extend(
-                    [position - behind, position + ahead + 1]
-                        .map(|bound| bound.clamp(0, end) as i32),
-                );
+        must(context.written_by::<i32>(&[ends.len(), queries, 2], |bounds| {
+            for (row, &end) in bounds.as_chunks_mut().0.chunks_mut(queries.max(1)).zip(ends) {
+                for (range, position) in row.iter_mut().zip(first_position(end as i64)..) {
+                    *range = [position - behind, position + ahead + 1]
+                        .map(|bound| bound.clamp(0, end as i64) as i32);
+                }
             }
-        }
-        must(context.tensor(&bounds, (ends.len(), queries, 2)))
+        }))
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use rand::{RngCore, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
+use super::backlog::Backlog;
 use super::{BackendScheduler, Tensor};
 use crate::Result;
 use crate::backend::{Backend, CancelToken, lock};
@@ -29,6 +30,7 @@ pub struct Context(Arc<Shared>);
 struct Shared {
     scheduler: BackendScheduler,
     leaves: Mutex<Vec<Weak<Node>>>,
+    backlog: Backlog,
     seeds: Mutex<Pcg64Mcg>,
     detects_anomalies: AtomicBool,
 }
@@ -44,6 +46,7 @@ impl Context {
         Self(Arc::new(Shared {
             scheduler,
             leaves: Mutex::default(),
+            backlog: Backlog::new(),
             seeds: Mutex::new(Pcg64Mcg::from_os_rng()),
             detects_anomalies: AtomicBool::new(false),
         }))
@@ -57,6 +60,10 @@ impl Context {
     /// What evaluates this context's tensors, for explicit control.
     pub fn scheduler(&self) -> &BackendScheduler {
         &self.0.scheduler
+    }
+
+    pub(super) fn backlog(&self) -> &Backlog {
+        &self.0.backlog
     }
 
     pub(super) fn leaves(&self) -> &Mutex<Vec<Weak<Node>>> {

@@ -7,7 +7,7 @@ use super::{Element, Tensor, must};
 use crate::backend::HostData;
 use crate::graph::{Op, Request};
 use crate::layout::Layout;
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Result, fallible};
 
 impl Tensor {
     /// The values as `dtype`. This also quantizes and dequantizes.
@@ -114,8 +114,6 @@ impl Tensor {
     }
 
     /// Computes the value now, and lets go of the tensors that it was computed from.
-    ///
-    /// A loop that feeds each result into the next step should call this now and then.
     pub fn eval(&self) -> Result<()> {
         self.context.eval([self])
     }
@@ -125,18 +123,13 @@ impl Tensor {
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let bytes = self.to(T::DTYPE).bytes()?;
         let stored: &[T::Stored] = bytemuck::cast_slice(&bytes);
-        let mut values = Vec::new();
-        values
-            .try_reserve_exact(stored.len())
-            .map_err(|_| Error::out_of_host_memory(bytes.len()))?;
         if !stored.iter().all(|&value| T::load(value).is_some()) {
             return Err(Error::InvalidArgument(format!(
                 "a value does not fit in {}",
                 type_name::<T>()
             )));
         }
-        values.extend(stored.iter().map(|&value| T::load(value).expect("it was checked")));
-        Ok(values)
+        fallible::collect(stored.iter().map(|&value| T::load(value).expect("it was checked")))
     }
 
     /// The value of a tensor that has one element.

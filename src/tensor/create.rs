@@ -19,11 +19,21 @@ impl Context {
                 data.len()
             )));
         }
-        let storage = Storage::filled(T::DTYPE.bytes(data.len()), |bytes| {
-            let slots = bytemuck::cast_slice_mut::<_, T::Stored>(bytes).iter_mut();
-            slots.zip(data).for_each(|(slot, value)| *slot = value.store());
-        })?;
-        Ok(self.remember(self.stored(T::DTYPE, &sizes, storage)))
+        self.written_by::<T>(&sizes, |slots| {
+            slots.iter_mut().zip(data).for_each(|(slot, value)| *slot = value.store());
+        })
+    }
+
+    /// A tensor whose values `fill` writes over zeros, with no vector on the way.
+    #[track_caller]
+    pub(super) fn written_by<T: Element>(
+        &self,
+        sizes: &[usize],
+        fill: impl FnOnce(&mut [T::Stored]),
+    ) -> Result<Tensor> {
+        let len = T::DTYPE.bytes(numel_within_limit(sizes)?);
+        let storage = Storage::filled(len, |bytes| fill(bytemuck::cast_slice_mut(bytes)))?;
+        Ok(self.remember(self.stored(T::DTYPE, sizes, storage)))
     }
 
     /// A tensor over dense row-major `bytes`, which are copied only if they are misaligned.

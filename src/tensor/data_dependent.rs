@@ -1,7 +1,7 @@
 //! Ops whose shape depends on values, and which therefore evaluate an input at the call.
 
 use super::promote::common_sizes;
-use super::{Int, Tensor, numel_within_limit};
+use super::{Int, Tensor};
 use crate::{DType, Error, Result};
 
 impl Tensor {
@@ -10,16 +10,16 @@ impl Tensor {
     /// This **evaluates** `self`. For PyTorch's `as_tuple=True`, call `unbind(1)` on the result.
     #[track_caller]
     pub fn nonzero(&self) -> Result<Self> {
-        let places = self.true_places()?;
-        let mut coordinates = vec![0; places.len() * self.dim()];
-        for (row, mut place) in
-            coordinates.chunks_mut(self.dim().max(1)).zip(places.iter().copied())
-        {
-            for (coordinate, &size) in row.iter_mut().zip(self.sizes()).rev() {
-                (*coordinate, place) = (place % size as i64, place / size as i64);
+        let flags = self.to(DType::Bool).bytes()?;
+        let count = flags.iter().filter(|&&flag| flag != 0).count();
+        self.context.written_by::<i64>(&[count, self.dim()], |coordinates| {
+            let places = (0..).zip(flags.iter()).filter(|(_, flag)| **flag != 0);
+            for (row, (mut place, _)) in coordinates.chunks_mut(self.dim().max(1)).zip(places) {
+                for (coordinate, &size) in row.iter_mut().zip(self.sizes()).rev() {
+                    (*coordinate, place) = (place % size as i64, place / size as i64);
+                }
             }
-        }
-        self.context.tensor(&coordinates, (places.len(), self.dim()))
+        })
     }
 
     /// The vector of the elements where the Bool `mask` is true. The two broadcast.
@@ -30,8 +30,7 @@ impl Tensor {
         let dtype = mask.dtype();
         assert!(dtype == DType::Bool, "masked_select: the mask is {dtype}, not bool");
         let sizes = common_sizes("masked_select", self.sizes(), mask.sizes());
-        let places = mask.broadcast(&sizes).true_places()?;
-        let places = mask.context.tensor(&places, places.len())?;
+        let places = mask.broadcast(&sizes).flat().nonzero()?.flat();
         Ok(self.broadcast(&sizes).flat().index_select(0, &places))
     }
 
@@ -54,19 +53,11 @@ impl Tensor {
             return Err(Error::InvalidArgument(format!("cannot repeat a slice {count} times")));
         }
         let total = counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count as usize));
-        let mut sources = Vec::<i64>::new();
-        (sources.try_reserve_exact(numel_within_limit(&[total])?))
-            .map_err(|_| Error::out_of_host_memory(8 * total))?;
-        for (source, count) in (0..).zip(counts) {
-            sources.extend(std::iter::repeat_n(source, count as usize));
-        }
-        Ok(self.index_select(axis, &self.context.tensor(&sources, total)?))
-    }
-
-    /// The row-major numbers of the elements that are not zero.
-    #[track_caller]
-    fn true_places(&self) -> Result<Vec<i64>> {
-        let flags = self.to(DType::Bool).bytes()?;
-        Ok((0..).zip(flags.iter()).filter(|(_, flag)| **flag != 0).map(|(at, _)| at).collect())
+        let sources = self.context.written_by::<i64>(&[total], |slots| {
+            let repeated = |(source, count)| std::iter::repeat_n(source, count as usize);
+            let sources = (0..).zip(counts).flat_map(repeated);
+            slots.iter_mut().zip(sources).for_each(|(slot, source)| *slot = source);
+        })?;
+        Ok(self.index_select(axis, &sources))
     }
 }

@@ -3,10 +3,12 @@
 use std::fmt::{self, Write};
 
 use super::Tensor;
-use crate::{DType, Result};
+use crate::{DType, Error, Result};
 
 /// A larger tensor is shown by its edges.
 const MOST_ELEMENTS: usize = 1000;
+/// Only very many dimensions leave more than this after cutting.
+const MOST_CELLS: usize = 1 << 20;
 const EDGE: usize = 3;
 const LINE_WIDTH: usize = 80;
 const PREFIX: &str = "tensor(";
@@ -57,6 +59,10 @@ impl Grid {
                 &[shown.sliced(dim, 0, EDGE), shown.sliced(dim, size - EDGE, EDGE)],
                 dim,
             );
+        }
+        if shown.numel() > MOST_CELLS {
+            let sizes = tensor.sizes();
+            return Err(Error::Unsupported(format!("shape {sizes:?} has too many edges to print")));
         }
         let widest = |cells: Vec<String>| (cells.iter().map(String::len).max().unwrap_or(1), cells);
         let (width, cells) = match tensor.dtype() {

@@ -8,6 +8,7 @@ mod arithmetic;
 mod array;
 mod attention;
 mod autograd;
+mod backlog;
 mod compare;
 mod context;
 mod conv;
@@ -69,7 +70,7 @@ use crate::{DType, Error, Result};
 ///
 /// Shapes, broadcasting, dtypes and names are PyTorch's. Cloning copies a handle and not the data.
 /// Ops only record work: [`to_vec`](Self::to_vec), [`item`](Self::item), [`eval`](Self::eval) and
-/// printing run it.
+/// printing run it. So does a later op, once unread work keeps over 16 MiB alive.
 ///
 /// # Panics
 /// An op panics at the call if shapes, dimensions or dtypes do not fit it, or if its operands
@@ -167,7 +168,7 @@ impl Tensor {
             "{op:?} was given an empty input"
         );
         let operands = inputs.iter().map(|input| input.view.clone()).collect();
-        Self { view: Node::pending(op, dtype, sizes, operands), context: context.clone() }
+        context.recorded(Node::pending(op, dtype, sizes, operands))
     }
 
     /// [`apply`](Self::apply) for inputs with the result's sizes. If all of them are transposed,

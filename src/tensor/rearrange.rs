@@ -100,11 +100,8 @@ impl Tensor {
                 "pad_reflect: ({before}, {after}) does not fit dimension {axis} of {:?}",
                 self.sizes()
             );
-            let sources = Vec::from_iter((-before..=last + after).map(|at| {
-                let at = at.abs();
-                at.min(2 * last - at)
-            }));
-            x = x.index_select(axis, &must(self.context.tensor(&sources, sources.len())));
+            let distance = self.context.arange(-before..last + after + 1).abs();
+            x = x.index_select(axis, &distance.minimum(&(2 * last - &distance)));
         }
         x
     }

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::thread::JoinHandle;
 
 use super::{Context, Tensor};
@@ -57,6 +57,8 @@ impl BackendScheduler {
 
     /// Plans the graph of `tensors` and gives it its memory, so that computing them next only runs
     /// it. Nothing is computed. The graph must have from 1 to 8,192 pending ops.
+    ///
+    /// Of a graph that a device must run in pieces, this plans the first.
     pub fn allocate<'a>(&self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<GraphInfo> {
         let tensors = Vec::from_iter(tensors);
         let roots = self.roots(&tensors)?;
@@ -138,7 +140,18 @@ impl BackendScheduler {
         if let Some(callback) = callback {
             show_ops(&roots, &tensors[0].context, &*callback)?;
         }
-        self.executor().evaluate(&roots, request)
+        self.executor().evaluate(&roots, request)?;
+        tensors[0].context.backlog().note_evaluation();
+        Ok(())
+    }
+
+    /// The [executor](Self::executor), unless an evaluation is under way.
+    pub(super) fn idle_executor(&self) -> Option<MutexGuard<'_, Executor>> {
+        match self.executor.try_lock() {
+            Ok(executor) => Some(executor),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 
     /// Holding it keeps evaluations out.

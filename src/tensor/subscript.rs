@@ -1,6 +1,7 @@
 //! Python's `x[..]`: reading and assigning by numbers, slices, index tensors and masks.
 
 use std::ops::{Range, RangeFrom, RangeFull, RangeTo};
+use std::sync::Arc;
 
 use super::args::Value;
 use super::promote::common_sizes;
@@ -118,6 +119,15 @@ conversions! {
 /// A dimension of a view, with the integer tensor that chooses from it.
 type Choice = (usize, Tensor);
 
+/// The view that numbers and ranges give, and what is left for tensors to choose from it.
+struct Subscript {
+    view: Tensor,
+    choices: Vec<Choice>,
+    /// Tensors of rank 0, for the last dimensions of the view. PyTorch takes them as numbers, which
+    /// do not join the other tensors.
+    picks: Vec<Tensor>,
+}
+
 impl Tensor {
     /// Python's `self[..]`, with PyTorch's rules. See [`s!`](crate::s) for the spelling.
     ///
@@ -137,7 +147,10 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn index(&self, indexers: impl AsRef<[Indexer]>) -> Self {
-        let (view, choices) = self.subscript(indexers.as_ref());
+        let Subscript { mut view, choices, picks } = self.subscript(indexers.as_ref());
+        for pick in picks.into_iter().rev() {
+            view = view.chosen(&[(view.dim() - 1, pick)]);
+        }
         view.chosen(&choices)
     }
 
@@ -158,7 +171,7 @@ impl Tensor {
     #[track_caller]
     fn assigned(&self, indexers: &[Indexer], value: Value) -> Self {
         let x = self.unquantized();
-        let places = self.context.arange(self.numel()).reshaped(self.sizes()).index(indexers);
+        let places = self.numbers_of(indexers);
         let mut value = value.conform(x.dtype(), value.sizes(), self);
         while value.dim() > places.dim() && value.sizes()[0] == 1 {
             value = value.select(0, 0);
@@ -169,18 +182,22 @@ impl Tensor {
             value.sizes(),
             places.sizes()
         );
+        if Arc::ptr_eq(&value.view.node, &x.view.node) {
+            // Read during the write, it would force a copy of all of `x`.
+            value = value.deep_clone();
+        }
         let values = value.broadcast(places.sizes()).flat();
         x.flat().put("index_put", 0, &places.flat(), &values, false).reshaped(self.sizes())
     }
 
-    /// The view that the numbers and ranges give, and what is left for tensors to choose from it.
     #[track_caller]
-    fn subscript(&self, indexers: &[Indexer]) -> (Self, Vec<Choice>) {
+    fn subscript(&self, indexers: &[Indexer]) -> Subscript {
         let named: usize = indexers.iter().map(Indexer::span).sum();
         assert!(named <= self.dim(), "index: {named} indices for shape {:?}", self.sizes());
         let ellipses = indexers.iter().filter(|indexer| matches!(indexer.0, Entry::Ellipsis));
         assert!(ellipses.count() <= 1, "index: `...` can stand only once");
         let (mut view, mut choices, mut dim) = (self.clone(), Vec::new(), 0);
+        let mut picks = Vec::new();
         for Indexer(entry) in indexers {
             match entry {
                 Entry::At(at) => view = view.select(dim, *at),
@@ -216,8 +233,8 @@ impl Tensor {
                     let dtype = indices.dtype();
                     assert!(!dtype.is_floating_point(), "index: indices are {dtype}, not integers");
                     if indices.dim() == 0 {
-                        // PyTorch takes it as a number, which does not join the other tensors.
-                        view = view.chosen(&[(dim, indices.clone())]);
+                        view = view.movedim(dim, -1);
+                        picks.push(indices.clone());
                     } else {
                         choices.push((dim, indices.clone()));
                         dim += 1;
@@ -225,34 +242,27 @@ impl Tensor {
                 }
             }
         }
-        (view, choices)
+        Subscript { view, choices, picks }
     }
 
-    /// The indices broadcast together. Their shape replaces the chosen dimensions if those are
-    /// neighbours, and otherwise comes first.
+    /// The indices broadcast together, and their shape replaces the chosen dimensions.
     #[track_caller]
     fn chosen(&self, choices: &[Choice]) -> Self {
-        let Some(&(first, _)) = choices.first() else {
+        let Some((at, shape)) = arrangement(choices) else {
             return self.clone();
         };
-        let mut shape = Dims::new();
-        for (_, indices) in choices {
-            shape = common_sizes("index", &shape, indices.sizes());
-        }
         let dims: Vec<usize> = choices.iter().map(|(dim, _)| *dim).collect();
-        let at = if dims[dims.len() - 1] - first < dims.len() { first } else { 0 };
         let x = self.movedim(&dims, Vec::from_iter(at..at + dims.len()));
         let sizes = [&x.sizes()[..at], &shape, &x.sizes()[at + dims.len()..]].concat();
 
         let mut merged: Option<Self> = None;
         for (dim, indices) in choices {
-            let (size, indices) = (self.sizes()[*dim] as i64, indices.to(DType::I64));
-            let mut places = (indices.lt(0) & indices.ge(-size)).if_else(&indices + size, &indices);
-            if choices.len() > 1 && !shape.contains(&0) {
-                // Once merged, an index past its own dimension could not be told from a valid one.
-                let checked = self.context.arange(size).index_select(0, &places.flat());
-                places = checked.view_as(&indices);
-            }
+            let size = self.sizes()[*dim];
+            // Once merged, an index past its own dimension could not be told from a valid one.
+            let places = match choices.len() > 1 && !shape.contains(&0) {
+                true => indices.wrapped(size).checked_below(size),
+                false => indices.wrapped(size),
+            };
             merged = Some(match merged {
                 Some(outer) => outer * size + places,
                 None => places,
@@ -261,4 +271,64 @@ impl Tensor {
         let merged = merged.expect("there is a first choice").flat();
         x.flatten(at, at + dims.len() - 1).index_select(at, &merged).reshaped(&sizes)
     }
+
+    /// The row-major number of each element that `indexers` choose, in time that follows theirs.
+    #[track_caller]
+    fn numbers_of(&self, indexers: &[Indexer]) -> Self {
+        // Only the layout of this stand-in is used.
+        let dense = self.context.zeros_of(DType::I64, self.sizes());
+        let Subscript { view, choices, picks } = dense.subscript(indexers);
+        let (layout, first_pick) = (view.layout(), view.dim() - picks.len());
+        let is_free = |dim: &usize| choices.iter().all(|(chosen, _)| chosen != dim);
+        let free = Vec::from_iter((0..first_pick).filter(is_free));
+        let (at, shape) = arrangement(&choices).unwrap_or_default();
+        let mut sizes = Dims::from_iter(free.iter().map(|&dim| layout.sizes[dim]));
+        sizes.insert_from_slice(at, &shape);
+        if sizes.contains(&0) {
+            return self.context.zeros_of(DType::I64, &sizes);
+        }
+
+        // The terms come innermost first, so that only the last sum has all the elements.
+        let with_ones = |x: Self, after: usize| x.reshaped(&[x.sizes(), &vec![1; after]].concat());
+        let mut places = self.context.full((), layout.offset);
+        for (position, &dim) in free.iter().enumerate().rev() {
+            let (size, stride) = (layout.sizes[dim], layout.strides[dim]);
+            if size > 1 {
+                let after = free.len() - 1 - position + if position < at { shape.len() } else { 0 };
+                places += with_ones(self.context.arange((0, size * stride, stride)), after);
+            }
+        }
+        for (dim, indices) in choices.into_iter().chain((first_pick..).zip(picks)) {
+            let (size, stride) = (layout.sizes[dim], layout.strides[dim]);
+            let steps = indices.wrapped(size).checked_below(size) * stride;
+            places += with_ones(steps, free.len() - at);
+        }
+        places.broadcast(&sizes)
+    }
+
+    /// These indices as I64, with the negative ones counted from the end of `size`.
+    #[track_caller]
+    fn wrapped(&self, size: usize) -> Self {
+        let (size, indices) = (size as i64, self.to(DType::I64));
+        (indices.lt(0) & indices.ge(-size)).if_else(&indices + size, &indices)
+    }
+
+    /// The same indices, whose evaluation fails unless all are in `0..size`.
+    #[track_caller]
+    fn checked_below(&self, size: usize) -> Self {
+        self + self.context.full(size, 0).index_select(0, &self.flat()).view_as(self)
+    }
+}
+
+/// Where the shape that the indices broadcast to stands among the other dimensions, and that shape.
+///
+/// It takes the place of the chosen dimensions if those are neighbours, and otherwise comes first.
+#[track_caller]
+fn arrangement(choices: &[Choice]) -> Option<(usize, Dims)> {
+    let (first, last) = (choices.first()?.0, choices.last()?.0);
+    let mut shape = Dims::new();
+    for (_, indices) in choices {
+        shape = common_sizes("index", &shape, indices.sizes());
+    }
+    Some((if last - first < choices.len() { first } else { 0 }, shape))
 }

@@ -3,7 +3,7 @@
 use super::args::checked_sizes;
 use super::{Int, Shape, Tensor, must, wrap};
 use crate::layout::{Dims, Layout, checked_numel};
-use crate::{Error, Result};
+use crate::{Error, Result, fallible};
 
 impl Tensor {
     /// The same elements in the same order with another shape, in which one size may be `-1`.
@@ -212,7 +212,8 @@ impl Tensor {
     #[track_caller]
     pub fn unbind(&self, dim: impl Int) -> Vec<Self> {
         let axis = self.existing_axis("unbind", dim.int());
-        (0..self.sizes()[axis]).map(|at| self.with_layout(self.layout().select(axis, at))).collect()
+        let slice = |at| self.with_layout(self.layout().select(axis, at));
+        must(fallible::collect((0..self.sizes()[axis]).map(slice)))
     }
 
     /// At most `chunks` pieces along `dim`, of equal size but for a smaller last one.
@@ -221,7 +222,7 @@ impl Tensor {
         let (chunks, size) = (chunks.int(), self.sizes()[self.existing_axis("chunk", dim.int())]);
         assert!(chunks > 0, "chunk: cannot make {chunks} chunks of shape {:?}", self.sizes());
         match size {
-            0 => vec![self.clone(); chunks as usize],
+            0 => must(fallible::collect(std::iter::repeat_n(self.clone(), chunks as usize))),
             _ => self.split(size.div_ceil(chunks as usize), dim),
         }
     }
@@ -237,7 +238,8 @@ impl Tensor {
             self.sizes()
         );
         let starts = (0..total.max(1)).step_by(size.max(1) as usize);
-        starts.map(|start| self.sliced(axis, start, (total - start).min(size as usize))).collect()
+        let piece = |start| self.sliced(axis, start, (total - start).min(size as usize));
+        must(fallible::collect(starts.map(piece)))
     }
 
     /// Pieces of the given sizes along `dim`, which they must cover.

@@ -1,12 +1,12 @@
 //! Random chains of ops and views, with random holds and evaluations, against a naive evaluator.
 
-use ggml_torch::{Backend, Context, DType, Tensor};
+use ggml_torch::{Backend, Context, CpuOptions, DType, Indexer, Kernels, Tensor};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
 use crate::naive::{Array, softmax, with};
-use crate::support::{assert_close, every_target, values};
+use crate::support::{assert_close, context, every_target, values};
 
 const MOST_ELEMENTS: usize = 1500;
 
@@ -200,6 +200,88 @@ impl Chain<'_> {
         })
     }
 
+    /// Several ops, which lowering may fuse or write in place, with a value between them held.
+    fn with_a_held_intermediate(&mut self, x: &Tensor, a: &Array) -> Option<(&'static str, Pair)> {
+        let (last, &width) = (a.sizes.len().checked_sub(1)?, a.sizes.last()?);
+        let (weight, w) = self.leaf(&[width]);
+        let (name, middle) = match self.below(4) {
+            0 => {
+                let squares = |i: &[usize]| a.line(i, last).iter().map(|a| a * a).sum::<f64>();
+                let normalized = |i: &[usize]| a.at(i) / (squares(i) / width as f64 + 0.5).sqrt();
+                ("held norm", (x.rms_norm(width, None, 0.5), Array::from_fn(&a.sizes, normalized)))
+            }
+            1 => ("held gate", (x.silu(), a.map(|a| a / (1.0 + (-a).exp())))),
+            2 => {
+                let (matrix, m) = self.leaf(&[width, width]);
+                let product = |i: &[usize]| {
+                    (0..width).map(|k| a.along(i, last, k) * m.at(&[i[last], k])).sum()
+                };
+                ("held product", (x.linear(&matrix, None), Array::from_fn(&a.sizes, product)))
+            }
+            _ => ("held write", self.writes(x, a)),
+        };
+        let result = match self.below(3) {
+            0 => (&middle.0 + weight, middle.1.zip(&w, |a, w| a + w)?),
+            1 => (&middle.0 * weight, middle.1.zip(&w, |a, w| a * w)?),
+            _ => self.writes(&middle.0, &middle.1),
+        };
+        self.held.push(middle);
+        Some((name, result))
+    }
+
+    /// A few times `x[.., to] = x[.., from] / 2`, along any dimension.
+    fn writes(&mut self, x: &Tensor, a: &Array) -> Pair {
+        let (mut x, mut a) = (x.clone(), a.clone());
+        for _ in 0..1 + self.below(4) {
+            let dim = self.below(a.sizes.len());
+            let [from, to] = [(); 2].map(|()| self.below(a.sizes[dim]));
+            let mut place = vec![Indexer::from(..); dim];
+            place.push(to.into());
+            x = x.index_put(place, x.select(dim, from) / 2.0);
+            let written =
+                |i: &[usize]| if i[dim] == to { a.along(i, dim, from) / 2.0 } else { a.at(i) };
+            a = Array::from_fn(&a.sizes, written);
+        }
+        (x, a)
+    }
+
+    /// The mean of all states and outputs of a loop, now and then a long one.
+    fn recurrence(&mut self, x: &Tensor, a: &Array) -> Option<(&'static str, Pair)> {
+        let steps = if self.below(40) == 0 { 260 + self.below(100) } else { 1 + self.below(6) };
+        let ((gain, g), mut state) = (self.leaf(&a.sizes), (x.clone(), a.clone()));
+        let (mut states, mut outputs, mut mean) = (Vec::new(), Vec::new(), a.map(|_| 0.0));
+        for _ in 0..steps {
+            let mixed = state.1.zip(&g, |h, g| h * g / 4.0)?.zip(a, |h, x| (h + x).tanh())?;
+            state = ((state.0 * &gain / 4.0 + x).tanh(), mixed);
+            states.push(state.0.clone());
+            outputs.push(state.0.sin());
+            mean = mean.zip(&state.1, |mean, h| mean + (h + h.sin()) / steps as f64)?;
+        }
+        let all = Tensor::stack(&outputs, 0) + Tensor::stack(&states, 0);
+        Some(("recurrence", (all.mean(0), mean)))
+    }
+
+    /// Adds an element of `x` to a product with a quantized weight of any width.
+    fn quantized_product(&mut self, x: &Tensor, a: &Array) -> Option<(&'static str, Pair)> {
+        let types = [DType::Q8_0, DType::Q4_0, DType::Q5_0, DType::Q4_K, DType::Q6_K];
+        let dtype = *types.choose(&mut self.rng)?;
+        let depth = dtype.block_size() * (1 + self.below(2));
+        let width = 1 + self.below(130);
+        let rows = 1 + self.below((MOST_ELEMENTS / width).min(36));
+        let weight = Array::random(&[width, depth], &mut self.rng).tensor(self.ctx).to(dtype);
+        let (w, weight) = (values(&weight), weight.to_device(self.device));
+        // Each block reaches 127 steps, so rounding it to 8 bits changes nothing.
+        let input = Array::from_fn(&[rows, depth], |i| {
+            f64::from(if i[1] % 32 == 5 { 127 } else { self.rng.random_range(-126..127) }) / 1024.0
+        });
+        let product = |i: &[usize]| {
+            let term = |k| input.data[i[0] * depth + k] * f64::from(w[i[1] * depth + k]);
+            a.data[0] + (0..depth).map(term).sum::<f64>()
+        };
+        let y = input.tensor(self.ctx).linear(&weight, None) + x.reshape(-1).select(0, 0);
+        Some(("quantized product", (y, Array::from_fn(&[rows, width], product))))
+    }
+
     fn indices(&self, picks: &[usize]) -> Tensor {
         let picks: Vec<i64> = picks.iter().map(|&pick| pick as i64).collect();
         self.ctx.tensor(&picks, picks.len()).unwrap()
@@ -215,10 +297,13 @@ impl Chain<'_> {
         let mut current = self.any_leaf();
         for _ in 0..steps {
             let (x, a) = &current;
-            let next = match self.below(3) {
-                0 => self.view(x, a),
-                1 => self.elementwise(x, a),
-                _ => self.along_a_dimension(x, a),
+            let next = match self.below(29) {
+                0..8 => self.view(x, a),
+                8..16 => self.elementwise(x, a),
+                16..24 => self.along_a_dimension(x, a),
+                24..27 => self.with_a_held_intermediate(x, a),
+                27 => self.recurrence(x, a),
+                _ => self.quantized_product(x, a),
             };
             let Some((name, (mut x, mut a))) = next else { continue };
             if a.data.len() > MOST_ELEMENTS {
@@ -249,10 +334,11 @@ impl Chain<'_> {
 
 #[test]
 fn random_chains_agree_with_a_naive_evaluator() {
-    for (ctx, device) in &every_target() {
+    let narrow = Backend::cpu(CpuOptions::new().threads(1).kernels(Kernels::Avx2)).unwrap();
+    for (ctx, device) in every_target().iter().chain([&(context(&[&narrow]), narrow)]) {
         for seed in 0..400 {
             let (rng, log) = (Pcg64Mcg::seed_from_u64(seed), vec![format!("seed {seed}")]);
-            Chain { ctx, device, rng, held: Vec::new(), log }.run(24);
+            Chain { ctx, device, rng, held: Vec::new(), log }.run(29);
         }
     }
 }

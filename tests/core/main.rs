@@ -6,6 +6,8 @@ mod cache;
 mod chains;
 mod devices;
 mod held;
+mod loops;
+mod memory;
 mod models;
 mod naive;
 mod recorded_gradients;

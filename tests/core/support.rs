@@ -1,4 +1,5 @@
 use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, TcpStream};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use ggml_torch::{Backend, BackendScheduler, Context, CpuOptions, Kernels, Tensor};
@@ -50,6 +51,23 @@ pub fn every_target() -> Vec<(Context, Backend)> {
     [cpu(2, Kernels::Auto).unwrap(), cpu(1, Kernels::Ggml).unwrap(), second_device()]
         .map(|backend| (context(&[&backend]), backend))
         .into()
+}
+
+/// Runs the test of this name in a process of its own, or gives `None` in that process.
+pub fn in_own_process(test: &str) -> Option<Command> {
+    const MARK: &str = "GGML_TORCH_TEST_ALONE";
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", test, "--nocapture"]).env(MARK, "1").env("RUST_BACKTRACE", "0");
+    std::env::var_os(MARK).is_none().then_some(command)
+}
+
+/// Whether no other test shares this process. If one may, this runs the test in one of its own.
+pub fn alone(test: &str) -> bool {
+    let Some(mut command) = in_own_process(test) else { return true };
+    let output = command.output().unwrap();
+    let [out, error] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    assert!(out.contains("ok. 1 passed"), "{}\n{out}\n{error}", output.status);
+    false
 }
 
 pub fn values(x: &Tensor) -> Vec<f32> {

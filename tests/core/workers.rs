@@ -1,10 +1,12 @@
-use std::io::Write;
-use std::net::TcpListener;
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use ggml_torch::device::DeviceKind;
 use ggml_torch::{Backend, Tensor};
 
-use crate::support::{context, free_address, start_worker, values, worker};
+use crate::support::{context, free_address, in_own_process, start_worker, values, worker};
 
 fn refusal(address: impl ToString) -> String {
     Backend::connect(&address.to_string()).unwrap_err().to_string()
@@ -41,6 +43,53 @@ fn a_server_that_is_not_a_free_worker_is_an_ordinary_error() {
     let old = [&28u64.to_ne_bytes()[..], &[3, 6, 0, 0], &[0; 24]].concat();
     assert!(answering(old).contains("version 3.6"));
     assert!(answering(Vec::new()).contains("another client"));
+}
+
+/// The address of a relay to `worker` that passes nothing on once `stalled` is set.
+fn relay(worker: SocketAddrV4, stalled: &'static AtomicBool) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let pass_on = move |mut from: TcpStream, mut to: TcpStream| {
+        let mut bytes = [0; 4096];
+        while let Ok(count @ 1..) = from.read(&mut bytes) {
+            if !stalled.load(SeqCst) {
+                to.write_all(&bytes[..count]).unwrap();
+            }
+        }
+        let _ = to.shutdown(Shutdown::Both);
+    };
+    std::thread::spawn(move || {
+        for client in listener.incoming().map(Result::unwrap) {
+            let server = TcpStream::connect(worker).unwrap();
+            for (from, to) in [(&client, &server), (&server, &client)] {
+                let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                std::thread::spawn(move || pass_on(from, to));
+            }
+        }
+    });
+    address
+}
+
+#[test]
+fn a_stalled_worker_ends_the_process_with_a_message_and_an_idle_one_does_not() {
+    let test = "workers::a_stalled_worker_ends_the_process_with_a_message_and_an_idle_one_does_not";
+    let Some(mut command) = in_own_process(test) else {
+        static STALLED: AtomicBool = AtomicBool::new(false);
+        let address = relay(start_worker(), &STALLED);
+        let device = Backend::connect(&address.to_string()).unwrap().remove(0);
+        let x = context(&[&device]).ones(2).to_device(&device);
+        x.eval().unwrap();
+        std::thread::sleep(Duration::from_millis(2600));
+        eprintln!("after a rest: {:?}", values(&(&x + &x)));
+        STALLED.store(true, SeqCst);
+        std::thread::spawn(move || values(&(&x * &x)));
+        return std::thread::sleep(Duration::from_secs(60));
+    };
+    let output = command.env("GGML_TORCH_WORKER_TIMEOUT", "2").output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    assert!(message.contains("after a rest: [2.0, 2.0]"), "{message}");
+    assert!(message.contains("has not answered for 2 seconds"), "{message}");
 }
 
 #[test]

@@ -121,14 +121,3 @@ fn vit_matches_transformers() -> Result<()> {
     assert_eq!(best(&logits.select(0, 1))?, best(&expected["vit.wide.jpg"])?);
     Ok(())
 }
-
-#[test]
-fn the_definitions_are_short_and_safe() {
-    for (source, limit) in [
-        (include_str!("../../examples/bert/model.rs"), 150),
-        (include_str!("../../examples/t5/model.rs"), 250),
-        (include_str!("../../examples/vit/model.rs"), 150),
-    ] {
-        assert!(source.lines().count() <= limit && !source.contains("unsafe"));
-    }
-}

@@ -79,7 +79,11 @@ impl Lowering<'_> {
     fn host_scatter(&mut self, step: &Step, dim: usize, add: bool, inputs: &[Input]) -> Handle {
         let (mut target, layout) = inputs[0].clone();
         if !step.in_place || self.graph.device_of(target) != self.graph.cpu() {
+            let is_in_order = layout.is_contiguous();
             target = self.host_copy(target, layout, step.dtype);
+            if is_in_order {
+                self.graph.mark_as_duplicate(target);
+            }
         }
         let (dtype, sizes) = (step.dtype, step.sizes.clone());
         let (sources, kernel) = self.with_views(
@@ -131,7 +135,7 @@ fn run(
             kernels::normalize(cpu, x[0], centered, eps, None, cast_slice_mut(out))
         }
         Op::ArgSort { descending } => {
-            kernels::argsort(cpu, x[0], descending, last, cast_slice_mut(out))
+            kernels::argsort(cpu, x[0], descending, last, cast_slice_mut(out))?
         }
         Op::Gather { dim } => kernels::gather(cpu, [x[0], x[1]], dim, dtype, out)?,
         Op::Concat { dim } => kernels::concat(cpu, x, dim, out),

@@ -20,7 +20,9 @@ pub(crate) struct Scratch {
 
 impl Scratch {
     pub fn new(len: usize) -> Result<Self> {
-        let mut buffer = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+        // A thread that is ending may have lost its spares.
+        let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
+        let mut buffer = spare.ok().flatten().unwrap_or_default();
         let padded = len.saturating_add(CACHE_LINE / 4);
         if buffer.len() < padded {
             drop(buffer);
@@ -58,7 +60,8 @@ fn whole_lines(floats: usize) -> usize {
 impl Drop for Scratch {
     fn drop(&mut self) {
         if self.buffer.len() <= MOST_BYTES_KEPT / 4 {
-            SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.buffer)));
+            let _ =
+                SPARE.try_with(|spare| spare.borrow_mut().push(std::mem::take(&mut self.buffer)));
         }
     }
 }

@@ -4,7 +4,7 @@ use super::pass::Pass;
 use super::snapshots::Snapshots;
 use crate::model::Model;
 use crate::nn::KvCache;
-use crate::{CancelToken, Error, Result};
+use crate::{CancelToken, Error, Result, fallible};
 
 /// Tokens in one pass over a prompt. More would only enlarge the activations.
 const CHUNK: usize = 512;
@@ -210,6 +210,7 @@ fn appending_to(all: &mut Vec<f32>) -> impl FnMut(Vec<f32>) -> Result<()> {
         if all.is_empty() {
             *all = logits;
         } else {
+            fallible::reserve(all, logits.len())?;
             all.extend(logits);
         }
         Ok(())

@@ -9,7 +9,7 @@ use super::{Completion, GenerateOptions, Generation, Perplexity, batch, perplexi
 use crate::model::Model;
 use crate::nn::KvCache;
 use crate::text::Tokenizer;
-use crate::{DType, Error, Result, Tensor};
+use crate::{DType, Error, Result, Tensor, fallible};
 
 /// A sequence of tokens and its KV cache. `M` is how the session holds its model, such as `&Model`
 /// or `Arc<Model>`; any number of sessions, on any threads, can share one.
@@ -116,6 +116,12 @@ impl<M: Deref<Target = Model>> Session<M> {
         prompts: &[impl AsRef<[u32]>],
         options: &GenerateOptions,
     ) -> Result<Vec<Completion>> {
+        /// More than a sequence takes outside its tokens and its tensors.
+        const BOOKKEEPING: usize = 4 << 10;
+        let bytes = |prompt: &[u32]| size_of_val(prompt) + BOOKKEEPING;
+        fallible::probe(
+            prompts.iter().map(AsRef::as_ref).map(bytes).fold(0, usize::saturating_add),
+        )?;
         let row = |prompt: &[u32]| Ok((prompt.to_vec(), self.start(prompt, options)?));
         let rows = prompts.iter().map(AsRef::as_ref).map(row).collect::<Result<_>>()?;
         batch::generate(&self.model, &self.prefix, rows, options.cancel.as_ref())

@@ -33,8 +33,8 @@ impl SharedInputs {
             return inputs.clone();
         }
         let ranges = options.visible_ranges(ctx, ends, tokens);
-        let slots: Vec<i32> =
-            ends.iter().flat_map(|&end| end - tokens..end).map(|slot| slot as i32).collect();
+        let mut slots = must(crate::fallible::with_capacity(ends.len() * tokens));
+        slots.extend(ends.iter().flat_map(|&end| end - tokens..end).map(|slot| slot as i32));
         let inputs = [must(ctx.tensor(&slots, (ends.len(), 1, tokens))), ranges];
         known.truncate(KEPT - 1);
         known.insert(0, (key, inputs.clone()));

@@ -186,7 +186,7 @@ impl Tensor {
                 Node::tracked(Op::Copy, dtype, self.sizes(), inputs, tracking)
             }
         };
-        Self { view, context: self.context.clone() }
+        self.context.recorded(view)
     }
 
     /// The adjoint of broadcasting from `sizes`.
