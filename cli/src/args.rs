@@ -8,9 +8,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::text::Tokenizer;
 
-use crate::hub::{self, Need};
-
-/// No context holds a text near this size, and tokenizing takes many times as much memory.
+/// No context holds a text near this size.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 
 /// `-m`.
@@ -24,12 +22,12 @@ pub struct ModelArg {
 impl ModelArg {
     /// The model's file or folder, downloaded if need be.
     pub fn path(&self) -> Result<PathBuf> {
-        hub::resolve(&self.model, Need::Everything)
+        Ok(ggml_torch_hub::resolve(&self.model)?)
     }
 
     /// As [`path`](Self::path), but a folder may lack the weights.
     pub fn tokenizer_path(&self) -> Result<PathBuf> {
-        hub::resolve(&self.model, Need::Tokenizer)
+        Ok(ggml_torch_hub::resolve_tokenizer(&self.model)?)
     }
 }
 

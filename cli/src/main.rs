@@ -6,7 +6,6 @@ mod chat;
 mod convert;
 mod devices;
 mod generate;
-mod hub;
 mod inspect;
 mod logits;
 mod lora;

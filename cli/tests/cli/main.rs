@@ -5,6 +5,7 @@ mod checkpoints;
 mod generate;
 mod hub;
 mod lora;
+mod mock_hub;
 mod workers;
 
 use std::process::{Command, Output};

@@ -1,8 +1,11 @@
 //! Chooses, among a repository's files, the few that are needed.
 
-use std::path::{Component, Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use serde::Deserialize;
+
+use crate::error::{Failure, Result};
 
 /// In the order of downloading: a vocabulary comes after its settings and weights come last, so
 /// that an interrupted download never looks complete.
@@ -15,6 +18,7 @@ const SETTINGS: [&str; 7] = [
     "chat_template.jinja",
     "chat_template.json",
 ];
+const NAMED_TEMPLATES: &str = "additional_chat_templates/";
 const VOCABULARIES: [&[&str]; 2] = [&["tokenizer.json"], &["vocab.json", "merges.txt"]];
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -31,6 +35,7 @@ pub enum Need {
 
 #[derive(Debug)]
 pub enum Selection {
+    /// The files but for the [shards](Self::shards).
     Folder(Vec<String>),
     /// The parts of one GGUF file.
     Gguf(Vec<String>),
@@ -38,30 +43,56 @@ pub enum Selection {
 
 impl Selection {
     /// `variant` is the name or the type of a GGUF file. Without one, safetensors are preferred.
-    pub fn new(names: &[String], variant: Option<&str>, need: Need) -> Result<Self> {
-        let stays_inside = |name: &&str| {
-            Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
-        };
-        let mut names: Vec<&str> = names.iter().map(String::as_str).filter(stays_inside).collect();
+    pub fn new(names: &[&str], variant: Option<&str>, need: Need) -> Result<Self> {
+        let mut names = names.to_vec();
         names.sort_unstable();
         let has = |name: &&str| names.contains(name);
+        let has_config = has(&SETTINGS[0]);
 
         let vocabulary = VOCABULARIES.into_iter().find(|files| files.iter().all(has));
-        let weights = match need {
-            Need::Tokenizer => vocabulary.map(|_| Vec::new()),
-            Need::Everything if has(&WEIGHTS) => Some(vec![WEIGHTS]),
-            Need::Everything => (names.iter().filter(|_| has(&INDEX)))
-                .filter(|name| name.starts_with("model") && name.ends_with(".safetensors"))
-                .find_map(|name| all_parts(name, &names))
-                .map(|shards| [vec![INDEX], shards].concat()),
+        let weights = [WEIGHTS, INDEX].into_iter().find(has).filter(|_| has_config);
+        let is_enough = match need {
+            Need::Tokenizer => has_config && vocabulary.is_some(),
+            Need::Everything => weights.is_some(),
         };
-        match weights.filter(|_| variant.is_none() && has(&SETTINGS[0])) {
-            Some(weights) => {
-                let small = SETTINGS.into_iter().chain(vocabulary.into_iter().flatten().copied());
-                Ok(Self::Folder(small.filter(has).chain(weights).map(str::to_owned).collect()))
-            }
-            None => Ok(Self::Gguf(gguf(&names, variant)?.into_iter().map(str::to_owned).collect())),
+        if is_enough && variant.is_none() {
+            let is_template =
+                |name: &&str| name.starts_with(NAMED_TEMPLATES) && name.ends_with(".jinja");
+            let files = (SETTINGS.into_iter().filter(has))
+                .chain(names.iter().copied().filter(is_template))
+                .chain(vocabulary.into_iter().flatten().copied())
+                .chain(weights.filter(|_| need == Need::Everything));
+            return Ok(Self::Folder(files.map(str::to_owned).collect()));
         }
+
+        let models = gguf_models(&names);
+        if models.is_empty() {
+            return Err(Failure(match (weights, variant) {
+                (Some(_), Some(variant)) => format!(
+                    "it has safetensors and no GGUF file: leave out :{variant}, and convert it if \
+                     you want that type"
+                ),
+                (Some(_), None) => "it has no tokenizer.json".into(),
+                (None, _) => "it has neither GGUF files nor config.json with safetensors".into(),
+            }));
+        }
+        Ok(Self::Gguf(choose(&models, variant)?.iter().map(|&name| name.to_owned()).collect()))
+    }
+
+    /// The files that the index names, if there is one. It must be in `snapshot` by now.
+    pub fn shards(&self, snapshot: &Path) -> Result<BTreeSet<String>> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+        if !self.files().iter().any(|name| name == INDEX) {
+            return Ok(BTreeSet::new());
+        }
+        let path = snapshot.join(INDEX);
+        let json = std::fs::read_to_string(&path).map_err(Failure::io(&path))?;
+        let index: Index = serde_json::from_str(json.trim_start_matches('\u{FEFF}'))
+            .map_err(|error| Failure(format!("{INDEX} is damaged: {error}")))?;
+        Ok(index.weight_map.into_values().collect())
     }
 
     pub fn files(&self) -> &[String] {
@@ -71,7 +102,7 @@ impl Selection {
 
     pub fn has_tokenizer(&self) -> bool {
         let is_vocabulary = |name: &String| VOCABULARIES.iter().any(|files| files[0] == name);
-        matches!(self, Self::Gguf(_)) || self.files().iter().any(is_vocabulary)
+        self.files().iter().any(is_vocabulary)
     }
 
     /// What to open, once the files are in `snapshot`.
@@ -83,16 +114,18 @@ impl Selection {
     }
 }
 
-fn gguf<'a>(names: &[&'a str], variant: Option<&str>) -> Result<Vec<&'a str>> {
+/// The parts of each GGUF model.
+fn gguf_models<'a>(names: &[&'a str]) -> Vec<Vec<&'a str>> {
     let is_model = |name: &&&str| {
         let name = name.to_lowercase();
         name.ends_with(".gguf") && !name.contains("mmproj")
     };
-    let mut models: Vec<Vec<&str>> =
-        names.iter().filter(is_model).filter_map(|name| all_parts(name, names)).collect();
-    ensure!(!models.is_empty(), "it has neither GGUF files nor config.json with safetensors");
-    if variant.is_none() && models.len() == 1 {
-        return Ok(models.remove(0));
+    names.iter().filter(is_model).filter_map(|name| all_parts(name, names)).collect()
+}
+
+fn choose<'a>(models: &'a [Vec<&str>], variant: Option<&str>) -> Result<&'a [&'a str]> {
+    if let (None, [only]) = (variant, models) {
+        return Ok(only);
     }
 
     let wanted = variant.unwrap_or(USUAL_VARIANT).to_lowercase();
@@ -103,10 +136,13 @@ fn gguf<'a>(names: &[&'a str], variant: Option<&str>) -> Result<Vec<&'a str>> {
         name == wanted || words.contains(&format!("-{}-", wanted.replace(['.', '/'], "-")))
     };
     match models.iter().filter(matches).min_by_key(|parts| parts[0].len()) {
-        Some(parts) => Ok(parts.clone()),
+        Some(parts) => Ok(parts),
         None => {
             let choices: Vec<&str> = models.iter().map(|parts| parts[0]).collect();
-            bail!("choose one of its files with OWNER/NAME:FILE: {}", choices.join(", "))
+            Err(Failure(format!(
+                "choose one of its files with OWNER/NAME:FILE: {}",
+                choices.join(", ")
+            )))
         }
     }
 }
@@ -133,7 +169,7 @@ mod tests {
     use super::*;
 
     fn select(names: &str, variant: Option<&str>, need: Need) -> Result<String> {
-        let names: Vec<String> = names.split_whitespace().map(str::to_owned).collect();
+        let names: Vec<&str> = names.split_whitespace().collect();
         Ok(Selection::new(&names, variant, need)?.files().join(" "))
     }
 
@@ -145,20 +181,13 @@ mod tests {
         assert_eq!(select(names, None, Need::Tokenizer).unwrap(), "config.json tokenizer.json");
         assert_eq!(
             select(names, None, Need::Everything).unwrap(),
-            "config.json tokenizer.json model.safetensors.index.json \
-             model-00001-of-00002.safetensors model-00002-of-00002.safetensors"
+            "config.json tokenizer.json model.safetensors.index.json"
         );
     }
 
     #[test]
-    fn a_download_that_lacks_a_shard_is_not_a_model() {
-        let names = "config.json model.safetensors.index.json model-00001-of-00002.safetensors";
-        assert!(select(names, None, Need::Everything).is_err());
-    }
-
-    #[test]
     fn a_gguf_file_is_chosen_by_type_or_name() {
-        let names = "m-BF16.gguf m.f16.gguf m-Q4_K_M.gguf mmproj-F16.gguf ../m-Q2_K.gguf \
+        let names = "m-BF16.gguf m.f16.gguf m-Q4_K_M.gguf mmproj-F16.gguf \
             Q8_0/m-Q8_0-00001-of-00002.gguf Q8_0/m-Q8_0-00002-of-00002.gguf";
         let chosen = |variant| select(names, variant, Need::Everything);
         assert_eq!(chosen(None).unwrap(), "m-Q4_K_M.gguf");
