@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
-use ggml_torch::model::{GenerateOptions, Model, Session};
+use ggml_torch::model::{GenerateOptions, Model, Session, StopReason};
 use ggml_torch::{CancelToken, Error};
 use signal_hook::consts::SIGINT;
 
@@ -42,8 +42,11 @@ pub fn run(args: Args) -> Result<()> {
     let idle = Arc::new(AtomicBool::new(true));
     signal_hook::flag::register_conditional_default(SIGINT, idle.clone())?;
     signal_hook::flag::register(SIGINT, idle.clone())?;
-    let options =
-        args.generate.options(Some(&tokenizer)).cancel_on(&CancelToken::from(idle.clone()));
+    let options = args
+        .generate
+        .options(Some(&tokenizer))
+        .reply(true)
+        .cancel_on(&CancelToken::from(idle.clone()));
 
     if io::stdin().is_terminal() {
         output::note("Ctrl-C ends a reply, /clear starts again, and /exit or Ctrl-D leaves.");
@@ -58,9 +61,13 @@ pub fn run(args: Args) -> Result<()> {
                 let mut longer = chat.clone();
                 let prompt = tokenizer.encode_chat(longer.push("user", &message))?;
                 idle.store(false, Ordering::SeqCst);
-                let text = reply(&mut session, &prompt, &options);
+                let reply = reply(&mut session, &prompt, &options);
                 idle.store(true, Ordering::SeqCst);
-                if let Some(text) = text? {
+                if let Some((mut text, tokens)) = reply? {
+                    if args.generate.special {
+                        // The spellings that were shown would come back to the model as text.
+                        text = args.generate.before_stop(&tokenizer.decode(&tokens)?).to_owned();
+                    }
                     longer.push("assistant", &text);
                     chat = longer;
                 }
@@ -86,12 +93,13 @@ fn read_message() -> Result<Option<String>> {
     Ok(Some(message).filter(|message| !message.is_empty()))
 }
 
-/// Prints the reply and returns as much as there was, or `None` if the turn did not happen.
+/// Prints the reply and returns as much as there was, as text and as tokens, or `None` if the turn
+/// did not happen.
 fn reply(
     session: &mut Session<&Model>,
     prompt: &[u32],
     options: &GenerateOptions,
-) -> Result<Option<String>> {
+) -> Result<Option<(String, Vec<u32>)>> {
     let mut generation = match session.generate(prompt, options) {
         Err(error @ Error::ContextFull { .. }) if io::stdin().is_terminal() => {
             output::note(format_args!("{error}: send less, or start again with /clear"));
@@ -99,17 +107,18 @@ fn reply(
         }
         generation => generation?,
     };
-    let mut text = String::new();
+    let (mut text, mut tokens) = (String::new(), Vec::new());
     for step in &mut generation {
         if matches!(step, Err(Error::Cancelled)) {
             output::text("\n")?;
-            return Ok(Some(text).filter(|text| !text.is_empty()));
+            return Ok(Some((text, tokens)).filter(|(text, _)| !text.is_empty()));
         }
-        let piece = step?.text;
-        output::text(&piece)?;
-        text += &piece;
+        let step = step?;
+        output::text(&step.text)?;
+        text += &step.text;
+        tokens.extend(Some(step.token).filter(|_| step.stop != Some(StopReason::EndToken)));
     }
     output::text("\n")?;
     output::statistics(prompt.len(), &generation.finish()?);
-    Ok(Some(text))
+    Ok(Some((text, tokens)))
 }

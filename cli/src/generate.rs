@@ -65,7 +65,7 @@ pub fn run(args: Args) -> Result<()> {
     };
     drop(checkpoint);
 
-    let options = args.generate.options(tokenizer.as_ref());
+    let options = args.generate.options(tokenizer.as_ref()).reply(args.chat);
     let options = args.n_probs.into_iter().fold(options, |options, n| options.log_probs(n));
     let mut session = args.runtime.session(&model, None)?;
     let mut generation = session.generate(&prompt, &options)?;

@@ -20,6 +20,10 @@ pub struct GenerateArgs {
     #[arg(allow_hyphen_values = true)]
     stop: Vec<String>,
 
+    /// Show control tokens in the text
+    #[arg(long)]
+    pub special: bool,
+
     /// Do not stop at end tokens
     #[arg(long)]
     ignore_eos: bool,
@@ -81,9 +85,16 @@ impl GenerateArgs {
     pub fn options(&self, tokenizer: Option<&Tokenizer>) -> GenerateOptions {
         let options = GenerateOptions::new().sampling(self.sampling());
         let options = options.ignore_eos(self.ignore_eos).speculate(self.speculate);
-        let options = tokenizer.into_iter().fold(options, GenerateOptions::tokenizer);
+        let tokenizer = tokenizer.map(|plain| plain.clone().show_control_tokens(self.special));
+        let options = tokenizer.iter().fold(options, GenerateOptions::tokenizer);
         let options = self.stop.iter().fold(options, GenerateOptions::stop_at);
         options.max_tokens(self.n_predict.try_into().unwrap_or(usize::MAX))
+    }
+
+    /// `text` up to the first stop string.
+    pub fn before_stop<'a>(&self, text: &'a str) -> &'a str {
+        let stops = self.stop.iter().filter(|stop| !stop.is_empty());
+        &text[..stops.filter_map(|stop| text.find(stop)).min().unwrap_or(text.len())]
     }
 
     fn sampling(&self) -> Sampling {

@@ -2,8 +2,12 @@
 
 use std::ffi::OsString;
 
-const LONG_FORMS: [(&str, &str); 3] =
-    [("-ngl", "--gpu-layers"), ("-ts", "--tensor-split"), ("-dev", "--device")];
+const LONG_FORMS: [(&str, &str); 4] = [
+    ("-ngl", "--gpu-layers"),
+    ("-ts", "--tensor-split"),
+    ("-dev", "--device"),
+    ("-sp", "--special"),
+];
 
 /// `words` with those flags in their long forms, except where one is the value of a text flag.
 pub fn long_forms(words: impl Iterator<Item = OsString>, cli: &clap::Command) -> Vec<OsString> {

@@ -47,6 +47,18 @@ impl Chat {
         Ok(self)
     }
 
+    pub(super) fn tools(&self) -> Option<&Value> {
+        self.variables.get("tools").filter(|tools| !tools.is_null())
+    }
+
+    /// This chat with an empty list of tools, if it has any.
+    pub(super) fn without_tools(&self) -> Option<Self> {
+        self.tools().filter(|tools| **tools != json!([]))?;
+        let mut chat = self.clone();
+        chat.variables.insert("tools".to_owned(), json!([]));
+        Some(chat)
+    }
+
     /// This chat with `change` applied to every string in it.
     pub(super) fn map_strings(&self, change: &dyn Fn(&str) -> String) -> Self {
         Self {

@@ -2,17 +2,6 @@
 
 use std::collections::BTreeMap;
 
-/// Markers that end a turn or a text. Many checkpoints declare only one of those that they use.
-pub(super) const END_MARKERS: [&str; 7] = [
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<|eom_id|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-];
-
 /// The roles that a token can have: the name in transformers and in templates, and the GGUF key.
 pub(super) const ROLES: [(&str, &str); 4] = [
     (BOS, "tokenizer.ggml.bos_token_id"),
@@ -24,13 +13,20 @@ pub(super) const BOS: &str = "bos_token";
 pub(super) const EOS: &str = "eos_token";
 pub(super) const UNKNOWN: &str = "unk_token";
 
+/// The names of the chat templates that transformers chooses by itself.
+pub(super) const DEFAULT_TEMPLATE: &str = "default";
+pub(super) const TOOL_TEMPLATE: &str = "tool_use";
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Conventions {
     /// The text of the token that has each of the [`ROLES`].
     pub roles: BTreeMap<&'static str, String>,
     /// Whether a text starts with the BOS token. `None` leaves it to the post-processor.
     pub add_bos: Option<bool>,
+    /// Whether a text ends with the EOS token, whatever the post-processor does.
+    pub add_eos: bool,
     /// Ids that the checkpoint declares to end a generation.
     pub end_tokens: Vec<u32>,
-    pub chat_template: Option<String>,
+    /// The source of each chat template, by name.
+    pub chat_templates: BTreeMap<String, String>,
 }

@@ -3,24 +3,21 @@
 use std::path::Path;
 
 use serde::Deserialize;
+use tokenizers::Tokenizer as Pipeline;
 use tokenizers::models::ModelWrapper;
 use tokenizers::models::bpe::BPE;
-use tokenizers::{
-    NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
-    Tokenizer as Pipeline,
-};
 
-use super::Tokenizer;
-use super::conventions::ROLES;
-use super::families::FAMILIES;
+use super::bytes::{fallback_byte, is_byte_level};
+use super::conventions::{BOS, DEFAULT_TEMPLATE, EOS, ROLES};
 use super::gguf::{self, kind};
-use super::tokenizer::{Parts, fallback_byte, is_byte_level};
+use super::overrides::Overrides;
+use super::tokenizer::Parts;
+use super::{Tokenizer, end_markers, probe};
 use crate::checkpoint::Metadata;
 use crate::{Error, Result};
 
-/// Text that every family in [`FAMILIES`] splits in its own way.
-const PROBE: &str = "We'RE here, I'll say 'tis camelCase HTTPServer's 1234567 x=3.14+`y`;/\n\n\
-    \t  indented  \r\n \n  $5 (ok)!\n/ 日本語のテキスト १२३४ हिन्दी Ünï ½ ＡＢ 🦀🦀   ";
+/// The marker of the vocabulary that llama.cpp stores as [`gguf::PIECES_WITH_MERGES`].
+const TURN_END: &str = "<turn|>";
 
 /// The metadata with which llama.cpp, and we, read `folder`'s tokenizer and chat template from a
 /// GGUF file. The vocabulary is padded to `vocab_size`, the rows of the model's embedding.
@@ -30,9 +27,7 @@ pub(crate) fn gguf_metadata(folder: &Path, vocab_size: usize) -> Result<Metadata
             log::warn!("the folder has no tokenizer, so the file will take token ids alone");
             let mut metadata = Metadata::new();
             metadata.insert(gguf::MODEL, "none");
-            for (key, id) in gguf::END_KEYS.into_iter().zip(super::folder::end_tokens(folder)?) {
-                metadata.insert(key, id);
-            }
+            write_end_tokens(&mut metadata, &super::folder::end_tokens(folder)?, |_| false);
             Ok(metadata)
         }
         tokenizer => describe(&tokenizer?, vocab_size),
@@ -40,63 +35,145 @@ pub(crate) fn gguf_metadata(folder: &Path, vocab_size: usize) -> Result<Metadata
 }
 
 fn describe(tokenizer: &Tokenizer, vocab_size: usize) -> Result<Metadata> {
+    let mut metadata = vocabulary(tokenizer, vocab_size)?;
+    write_special_tokens(&mut metadata, tokenizer, vocab_size);
+    write_templates(&mut metadata, tokenizer);
+
+    let stored = Tokenizer::from_metadata(&metadata)?;
+    let lost = probe::differences(tokenizer, &stored);
+    if !lost.is_empty() || probe::differs_slightly(&tokenizer.0.pipeline, &stored.0.pipeline) {
+        Overrides::between(&tokenizer.0, &stored.0).write(&mut metadata)?;
+    }
+    if !lost.is_empty() {
+        let everywhere = probe::differences(tokenizer, &Tokenizer::from_metadata(&metadata)?);
+        log::warn!(
+            "GGUF has no key for some of the tokenizer's rules, so {} will give other ids for \
+             some texts: {}",
+            if everywhere.is_empty() { "llama.cpp, though not ggml-torch," } else { "the file" },
+            lost.join("; ")
+        );
+    }
+    Ok(metadata)
+}
+
+fn vocabulary(tokenizer: &Tokenizer, vocab_size: usize) -> Result<Metadata> {
     let mut metadata = Metadata::new();
-    let Parts { pipeline, conventions, prefix, .. } = &*tokenizer.0;
+    let Parts { pipeline, prefix, .. } = &*tokenizer.0;
     let ModelWrapper::BPE(model) = pipeline.get_model() else {
         return Err(unsupported("is not a BPE model"));
     };
+    let affixes = [&model.continuing_subword_prefix, &model.end_of_word_suffix];
+    if affixes.into_iter().flatten().any(|affix| !affix.is_empty()) {
+        return Err(unsupported("marks the parts of words with a prefix or a suffix"));
+    }
     let (mut tokens, mut kinds) = entries(tokenizer, vocab_size)?;
     let merges = merges(model)?;
+    let lines = || Vec::from_iter(merges.iter().map(|(left, right)| format!("{left} {right}")));
 
     if pipeline.get_decoder().is_some_and(is_byte_level) {
         metadata.insert(gguf::MODEL, gguf::BYTE_LEVEL);
-        metadata.insert(gguf::PRE, family_name(pipeline, model)?);
-        let lines = merges.iter().map(|(left, right)| format!("{left} {right}"));
-        metadata.insert(gguf::MERGES, lines.collect::<Vec<_>>());
-    } else {
-        metadata.insert(gguf::MODEL, gguf::SENTENCEPIECE);
-        metadata.insert(gguf::PRE, "default");
-        metadata.insert(gguf::ADD_SPACE, adds_space(pipeline, model)?);
-        metadata.insert(gguf::SCORES, scores(pipeline, &merges, vocab_size));
+        metadata.insert(gguf::PRE, probe::nearest_family(pipeline, model).names[0]);
+        metadata.insert(gguf::MERGES, lines());
+    } else if model.byte_fallback {
+        let adds_space = probe::adds_space(pipeline);
+        let keeps_merges =
+            !adds_space && !prefix.is_empty() && tokens.iter().any(|t| t == TURN_END);
+        if keeps_merges {
+            metadata.insert(gguf::MODEL, gguf::PIECES_WITH_MERGES);
+            metadata.insert(gguf::MERGES, lines());
+        } else {
+            metadata.insert(gguf::MODEL, gguf::SENTENCEPIECE);
+            metadata.insert(gguf::PRE, "default");
+            metadata.insert(gguf::SCORES, scores(pipeline, &merges, vocab_size));
+        }
+        metadata.insert(gguf::ADD_SPACE, adds_space);
         for (token, kind) in tokens.iter_mut().zip(&mut kinds) {
+            let is_spaces =
+                *kind == kind::USER_DEFINED && token.replace(gguf::SPACE, "").is_empty();
             if fallback_byte(token).is_some() {
                 *kind = kind::BYTE;
             } else if model.unk_token.as_ref() == Some(token) {
                 *kind = kind::UNKNOWN;
-            } else if *kind == kind::USER_DEFINED && token.replace(gguf::SPACE, "").is_empty() {
-                // Gemma's runs of spaces, which are looked for before spaces are rewritten.
+            } else if is_spaces && keeps_merges {
+                *kind = kind::NORMAL;
+            } else if is_spaces {
+                // Added tokens are looked for before spaces are rewritten.
                 *token = token.replace(gguf::SPACE, " ");
             }
         }
+    } else {
+        return Err(unsupported("is neither byte-level nor SentencePiece with byte fallback"));
     }
     metadata.insert(gguf::TOKENS, tokens);
     metadata.insert(gguf::KINDS, kinds);
+    Ok(metadata)
+}
 
-    for (key, &id) in gguf::END_KEYS.into_iter().zip(tokenizer.end_tokens()) {
-        metadata.insert(key, id);
-    }
-    for (role, key) in ROLES {
-        if let Some(id) = conventions.roles.get(role).and_then(|text| tokenizer.token_id(text)) {
+fn write_special_tokens(metadata: &mut Metadata, tokenizer: &Tokenizer, vocab_size: usize) {
+    let Parts { conventions, prefix, suffix, control, .. } = &*tokenizer.0;
+    let exists = |id: &u32| (*id as usize) < vocab_size;
+    let role = |role| tokenizer.token_id(conventions.roles.get(role)?).filter(exists);
+    for (name, key) in ROLES {
+        if let Some(id) = role(name) {
             metadata.insert(key, id);
         }
     }
-    metadata.insert(gguf::ADD_BOS, !prefix.is_empty());
-    match prefix[..] {
-        [] => {}
-        [bos] => drop(metadata.insert(ROLES[0].1, bos)),
-        _ => return Err(unsupported("puts several tokens before a text")),
+    // llama.cpp can only put BOS before a text, and a template may need BOS to stay what it is.
+    let is_needed = conventions.chat_templates.values().any(|source| source.contains(BOS));
+    let first = prefix.first().filter(|&&id| !is_needed || role(BOS).is_none_or(|bos| bos == id));
+    metadata.insert(gguf::ADD_BOS, first.is_some());
+    if let Some(&first) = first {
+        metadata.insert(ROLES[0].1, first);
     }
-    if let Some(template) = &conventions.chat_template {
-        metadata.insert(gguf::TEMPLATE, template.as_str());
+    if role(EOS).is_some_and(|eos| suffix == &[eos]) {
+        metadata.insert(gguf::ADD_EOS, true);
     }
-    Ok(metadata)
+
+    let all = tokenizer.end_tokens().iter().copied().filter(exists);
+    let declared =
+        all.enumerate().filter(|(at, id)| *at == 0 || conventions.end_tokens.contains(id));
+    let is_marker = |id| {
+        let token = tokenizer.0.added_tokens().get(&id);
+        token.is_some_and(|token| end_markers::is_candidate(&token.content, control.contains(&id)))
+    };
+    write_end_tokens(metadata, &Vec::from_iter(declared.map(|(_, id)| id)), is_marker);
+}
+
+/// The first of `ids` is EOS. llama.cpp has keys for two more, and finds markers by itself.
+fn write_end_tokens(metadata: &mut Metadata, ids: &[u32], is_marker: impl Fn(u32) -> bool) {
+    if ids.len() > 1 {
+        metadata.insert(gguf::END_LIST, Vec::from_iter(ids.iter().map(|&id| id as i32)));
+    }
+    let mut unmarked = ids.iter().take(1).chain(ids.iter().skip(1).filter(|&&id| !is_marker(id)));
+    for (key, &id) in gguf::END_KEYS.into_iter().zip(&mut unmarked) {
+        metadata.insert(key, id);
+    }
+    let rest: Vec<&u32> = unmarked.collect();
+    if !rest.is_empty() {
+        log::warn!("llama.cpp, though not ggml-torch, will not stop at the end tokens {rest:?}");
+    }
+}
+
+fn write_templates(metadata: &mut Metadata, tokenizer: &Tokenizer) {
+    let mut names = Vec::new();
+    for (name, source) in &tokenizer.0.conventions.chat_templates {
+        if name == DEFAULT_TEMPLATE {
+            metadata.insert(gguf::TEMPLATE, source.as_str());
+        } else {
+            metadata.insert(format!("{}.{name}", gguf::TEMPLATE), source.as_str());
+            names.push(name.clone());
+        }
+    }
+    if !names.is_empty() {
+        metadata.insert(gguf::TEMPLATE_NAMES, names);
+    }
 }
 
 /// The text and the kind of each id.
 fn entries(tokenizer: &Tokenizer, vocab_size: usize) -> Result<(Vec<String>, Vec<i32>)> {
     let Parts { pipeline, control, .. } = &*tokenizer.0;
-    let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
-    // Markers past the embedding's end are common (Gemma 3's image token) and can never be used.
+    let added = tokenizer.0.added_tokens();
+    // Markers past the embedding's end are common, such as an image's, and can never be used.
     if let Some(id) = pipeline.get_vocab(false).into_values().find(|&id| id as usize >= vocab_size)
     {
         return Err(Error::Config(format!(
@@ -134,42 +211,6 @@ fn scores(pipeline: &Pipeline, merges: &[(String, String)], vocab_size: usize) -
     scores
 }
 
-/// Whether a SentencePiece-style tokenizer puts a space before a text.
-fn adds_space(pipeline: &Pipeline, model: &BPE) -> Result<bool> {
-    let seen = pieces(pipeline, pipeline.get_pre_tokenizer(), PROBE).concat();
-    match seen.strip_suffix(&PROBE.replace(' ', gguf::SPACE)) {
-        Some("") if model.byte_fallback => Ok(false),
-        Some(gguf::SPACE) if model.byte_fallback => Ok(true),
-        _ => Err(unsupported("is neither byte-level nor SentencePiece with byte fallback")),
-    }
-}
-
-/// The name of the family that splits text as `pipeline` does, however its patterns are spelled.
-fn family_name(pipeline: &Pipeline, model: &BPE) -> Result<&'static str> {
-    let wanted = pieces(pipeline, pipeline.get_pre_tokenizer(), PROBE);
-    let bare = Pipeline::new(BPE::default());
-    let nfc = pieces(pipeline, None::<&tokenizers::PreTokenizerWrapper>, "e\u{301}") == ["\u{E9}"];
-    let family = (FAMILIES.iter())
-        .filter(|family| pieces(&bare, Some(&family.pre_tokenizer()), PROBE) == wanted)
-        .min_by_key(|family| (family.ignore_merges != model.ignore_merges, family.nfc != nfc));
-    family.map(|family| family.names[0]).ok_or_else(|| {
-        let steps = serde_json::to_string(&pipeline.get_pre_tokenizer()).unwrap_or_default();
-        unsupported(format!("has a pre-tokenizer that GGUF has no name for: {steps}"))
-    })
-}
-
-/// What `pipeline`'s normalizer and then `splitter` make of `text`; nothing if one of them fails.
-fn pieces(pipeline: &Pipeline, splitter: Option<&impl PreTokenizer>, text: &str) -> Vec<String> {
-    let mut text = NormalizedString::from(text);
-    let normalized = pipeline.get_normalizer().is_none_or(|step| step.normalize(&mut text).is_ok());
-    let mut pieces = PreTokenizedString::from(text);
-    if !(normalized && splitter.is_none_or(|step| step.pre_tokenize(&mut pieces).is_ok())) {
-        return Vec::new();
-    }
-    let pieces = pieces.get_splits(OffsetReferential::Normalized, OffsetType::None);
-    pieces.into_iter().map(|(piece, ..)| piece.to_owned()).collect()
-}
-
 fn unsupported(reason: impl std::fmt::Display) -> Error {
     Error::Unsupported(format!("the tokenizer cannot be stored in a GGUF file: it {reason}"))
 }
@@ -178,6 +219,7 @@ fn unsupported(reason: impl std::fmt::Display) -> Error {
 mod tests {
     use super::*;
     use crate::checkpoint::Gguf;
+    use crate::text::probe::PROBE;
 
     const DATA: &str = "tests/data/text";
 
@@ -206,17 +248,5 @@ mod tests {
             assert_eq!(stored.end_tokens(), original.end_tokens());
             assert_eq!(stored.decode(&[998]).unwrap(), "");
         }
-    }
-
-    #[test]
-    fn the_probe_tells_every_family_apart() {
-        for family in FAMILIES {
-            let model = BPE::builder().ignore_merges(family.ignore_merges).build().unwrap();
-            let mut pipeline = Pipeline::new(model.clone());
-            pipeline.with_pre_tokenizer(Some(family.pre_tokenizer()));
-            pipeline.with_normalizer(family.nfc.then_some(tokenizers::normalizers::NFC)).unwrap();
-            assert_eq!(family_name(&pipeline, &model).unwrap(), family.names[0]);
-        }
-        assert!(family_name(&Pipeline::new(BPE::default()), &BPE::default()).is_err());
     }
 }

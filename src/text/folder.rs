@@ -1,5 +1,6 @@
 //! Reads the tokenizer files of a Hugging Face folder.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::Value;
@@ -7,21 +8,32 @@ use tokenizers::models::bpe::BPE;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{AddedToken, Tokenizer as Pipeline};
 
-use super::conventions::{Conventions, ROLES};
+use super::conventions::{Conventions, DEFAULT_TEMPLATE, EOS, ROLES};
 use crate::{Error, Result, checkpoint};
 
 /// The ids that the folder declares to end a generation.
 pub(super) fn end_tokens(folder: &Path) -> Result<Vec<u32>> {
     for name in ["generation_config.json", "config.json"] {
-        let config = read_json(&folder.join(name))?;
-        let ids = match &config["eos_token_id"] {
+        let path = folder.join(name);
+        let config = read_json(&path)?;
+        let ids = match text_setting(&config, "eos_token_id") {
             Value::Null => continue,
             Value::Array(ids) => ids,
             id => std::slice::from_ref(id),
         };
-        return Ok(ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect());
+        let id = |value: &Value| match value.as_f64() {
+            Some(id) if id == f64::from(id as u32) => Ok(id as u32),
+            _ => Err(Error::format(&path, format!("eos_token_id has {value}, which is no id"))),
+        };
+        // Some configs spell "none" as -1.
+        return ids.iter().filter(|id| !id.is_null() && **id != -1).map(id).collect();
     }
     Ok(Vec::new())
+}
+
+/// A multimodal model keeps its language model's settings apart.
+fn text_setting<'a>(config: &'a Value, key: &str) -> &'a Value {
+    if config[key].is_null() { &config["text_config"][key] } else { &config[key] }
 }
 
 pub(super) fn conventions(folder: &Path, pipeline: &Pipeline) -> Result<Conventions> {
@@ -30,30 +42,64 @@ pub(super) fn conventions(folder: &Path, pipeline: &Pipeline) -> Result<Conventi
     let model = read_json(&folder.join("config.json"))?;
     let text = |token: &Value| token.as_str().or(token["content"].as_str()).map(str::to_owned);
     let role = |&(role, _): &(&'static str, _)| {
-        let by_id = || pipeline.id_to_token(model[format!("{role}_id")].as_u64()?.try_into().ok()?);
+        let id = text_setting(&model, &format!("{role}_id")).as_u64();
+        let by_id = || pipeline.id_to_token(id?.try_into().ok()?);
         let declared = config.get(role).or(older.get(role));
         Some((role, declared.map_or_else(by_id, text)?))
     };
     Ok(Conventions {
         roles: ROLES.iter().filter_map(role).collect(),
         add_bos: config["add_bos_token"].as_bool(),
+        add_eos: false,
         end_tokens: end_tokens(folder)?,
-        chat_template: chat_template(folder, &config)?,
+        chat_templates: chat_templates(folder, &config)?,
     })
 }
 
-fn chat_template(folder: &Path, config: &Value) -> Result<Option<String>> {
-    let own_file = folder.join("chat_template.jinja");
-    if own_file.exists() {
-        return read_text(&own_file).map(Some);
+/// A misspelled end token would never end a generation.
+pub(super) fn check_eos(folder: &Path, pipeline: &Pipeline, said: &Conventions) -> Result<()> {
+    let is_unknown = |text: &&String| !text.is_empty() && pipeline.token_to_id(text).is_none();
+    match said.roles.get(EOS).filter(is_unknown) {
+        Some(text) => Err(Error::format(
+            folder,
+            format!("the tokenizer's {EOS} is {text:?}, which is not in its vocabulary"),
+        )),
+        None => Ok(()),
     }
+}
+
+/// Files of their own take the place of all the templates in a config, as in transformers.
+fn chat_templates(folder: &Path, config: &Value) -> Result<BTreeMap<String, String>> {
+    let mut templates = BTreeMap::new();
+    let default = folder.join("chat_template.jinja");
+    if default.exists() {
+        templates.insert(DEFAULT_TEMPLATE.to_owned(), read_text(&default)?);
+    }
+    let others = folder.join("additional_chat_templates");
+    if others.is_dir() {
+        for entry in others.read_dir().map_err(Error::io(&others))? {
+            let path = entry.map_err(Error::io(&others))?.path();
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if let Some(name) = name.strip_suffix(".jinja").filter(|name| !name.starts_with('.')) {
+                templates.insert(name.to_owned(), read_text(&path)?);
+            }
+        }
+    }
+    if !templates.is_empty() {
+        return Ok(templates);
+    }
+
     let processor = read_json(&folder.join("chat_template.json"))?;
-    let template = match &config["chat_template"] {
-        Value::Null => Some(&processor["chat_template"]),
-        Value::Array(all) => all.iter().find(|t| t["name"] == "default").map(|t| &t["template"]),
-        template => Some(template),
+    let holder = if config["chat_template"].is_null() { &processor } else { config };
+    let listed: Vec<(Option<&str>, &Value)> = match &holder["chat_template"] {
+        Value::Array(all) => all.iter().map(|t| (t["name"].as_str(), &t["template"])).collect(),
+        Value::Object(all) => all.iter().map(|(name, t)| (Some(name.as_str()), t)).collect(),
+        template => vec![(Some(DEFAULT_TEMPLATE), template)],
     };
-    Ok(template.and_then(Value::as_str).map(str::to_owned))
+    let owned = |(name, source): (Option<&str>, &Value)| {
+        Some((name?.to_owned(), source.as_str()?.to_owned()))
+    };
+    Ok(listed.into_iter().filter_map(owned).collect())
 }
 
 pub(super) fn has_vocabulary(folder: &Path) -> bool {
@@ -67,7 +113,7 @@ pub(super) fn pipeline(folder: &Path) -> Result<Pipeline> {
     let config = read_json(&folder.join("tokenizer_config.json"))?;
     let mut pipeline = if json.exists() {
         pipeline_from_json(&json)?
-    } else if vocab.exists() && merges.exists() && is_gpt2(folder, &config)? {
+    } else if vocab.exists() && merges.exists() && class(folder, &config)?.starts_with("gpt2") {
         gpt2_pipeline(&vocab, &merges)?
     } else if let Some(other) = [model, vocab].iter().find(|path| path.exists()) {
         return Err(Error::Unsupported(format!(
@@ -79,7 +125,7 @@ pub(super) fn pipeline(folder: &Path) -> Result<Pipeline> {
         return Err(Error::NoTokenizer);
     };
 
-    // Fine-tunes often list their new markers here alone.
+    // Fine-tunes often list their new markers, or make one special, here alone.
     let listed = config["added_tokens_decoder"].as_object().into_iter().flatten();
     let mut listed: Vec<(u32, AddedToken)> = listed
         .filter_map(|(id, token)| {
@@ -88,7 +134,9 @@ pub(super) fn pipeline(folder: &Path) -> Result<Pipeline> {
         .collect();
     listed.sort_by_key(|(id, _)| *id);
     let known = pipeline.get_added_vocabulary().get_added_tokens_decoder();
-    listed.retain(|(id, _)| !known.contains_key(id));
+    listed.retain(|(id, token)| {
+        known.get(id).is_none_or(|old| old.content == token.content && old != token)
+    });
     pipeline.add_tokens(listed.into_iter().map(|(_, token)| token)).map_err(damaged(folder))?;
     Ok(pipeline)
 }
@@ -103,12 +151,12 @@ pub(super) fn pipeline_from_json(path: &Path) -> Result<Pipeline> {
     Ok(pipeline)
 }
 
-/// `vocab.json` and `merges.txt` do not say how to split text: the tokenizer's class does.
-fn is_gpt2(folder: &Path, config: &Value) -> Result<bool> {
-    Ok(match config["tokenizer_class"].as_str() {
-        Some(class) => class.starts_with("GPT2Tokenizer"),
-        None => read_json(&folder.join("config.json"))?["model_type"] == "gpt2",
-    })
+/// `vocab.json` and `merges.txt` do not say how to split text: the tokenizer's class does. Where
+/// none is given, it is named after the model's type. The name is in lower case.
+fn class(folder: &Path, config: &Value) -> Result<String> {
+    let model = read_json(&folder.join("config.json"))?;
+    let name = config["tokenizer_class"].as_str().or(model["model_type"].as_str());
+    Ok(name.unwrap_or_default().to_lowercase())
 }
 
 fn gpt2_pipeline(vocab: &Path, merges: &Path) -> Result<Pipeline> {

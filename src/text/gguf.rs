@@ -8,9 +8,11 @@ use tokenizers::decoders::strip::Strip;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::{NFC, NormalizerWrapper, Prepend, Replace, Sequence as Normalizers};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::{AddedToken, Tokenizer as Pipeline};
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{AddedToken, SplitDelimiterBehavior, Tokenizer as Pipeline};
 
-use super::conventions::{BOS, Conventions, END_MARKERS, EOS, ROLES, UNKNOWN};
+use super::conventions::{BOS, Conventions, DEFAULT_TEMPLATE, EOS, ROLES, UNKNOWN};
+use super::end_markers::{self, EndMarkers, MESSAGE_END};
 use super::families::Family;
 use crate::checkpoint::Metadata;
 use crate::{Error, Result};
@@ -22,14 +24,26 @@ pub(super) const KINDS: &str = "tokenizer.ggml.token_type";
 pub(super) const SCORES: &str = "tokenizer.ggml.scores";
 pub(super) const MERGES: &str = "tokenizer.ggml.merges";
 pub(super) const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
+pub(super) const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
 pub(super) const ADD_SPACE: &str = "tokenizer.ggml.add_space_prefix";
 pub(super) const TEMPLATE: &str = "tokenizer.chat_template";
+/// The names of the other templates, each of which is under `tokenizer.chat_template.NAME`.
+pub(super) const TEMPLATE_NAMES: &str = "tokenizer.chat_templates";
+/// Ollama's key for any number of end tokens. llama.cpp reads only [`END_KEYS`].
+pub(super) const END_LIST: &str = "tokenizer.ggml.eos_token_ids";
+const INFILL_END_KEYS: [&str; 3] = [
+    "tokenizer.ggml.fim_pad_token_id",
+    "tokenizer.ggml.fim_rep_token_id",
+    "tokenizer.ggml.fim_sep_token_id",
+];
 pub(super) const END_KEYS: [&str; 3] =
     ["tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"];
 
 /// The values of `tokenizer.ggml.model`.
 pub(super) const SENTENCEPIECE: &str = "llama";
 pub(super) const BYTE_LEVEL: &str = "gpt2";
+/// SentencePiece's spelling of spaces and bytes, with a list of merges in place of scores.
+pub(super) const PIECES_WITH_MERGES: &str = "gemma4";
 
 /// How SentencePiece writes a space.
 pub(super) const SPACE: &str = "\u{2581}";
@@ -47,9 +61,26 @@ pub(super) mod kind {
 /// No real entry comes near this; finding an entry's merges takes time quadratic in its length.
 const MAX_PIECE_BYTES: usize = 1024;
 
-/// The ids that the file declares to end a generation.
+/// The ids that end a generation: those that the file declares, and its end markers.
 pub(super) fn end_tokens(metadata: &Metadata) -> Result<Vec<u32>> {
-    END_KEYS.iter().filter_map(|key| token_id(metadata, key).transpose()).collect()
+    // A damaged vocabulary is the tokenizer's error: the model still runs on ids.
+    let tokens: Vec<&str> = metadata.get(TOKENS).ok().flatten().unwrap_or_default();
+    let kinds: Vec<i32> = metadata.get(KINDS).ok().flatten().unwrap_or_default();
+    let is_control = |id: u32| kinds.get(id as usize) == Some(&kind::CONTROL);
+    let markers =
+        EndMarkers::among(tokens.into_iter().zip(0..).map(|(text, id)| (text, id, is_control(id))));
+    Ok(markers.after(declared_end_tokens(metadata, &markers)?))
+}
+
+fn declared_end_tokens(metadata: &Metadata, markers: &EndMarkers) -> Result<Vec<u32>> {
+    let [eos, others @ ..] = END_KEYS;
+    let mut ids = Vec::from_iter(token_id(metadata, eos)?);
+    let listed: Vec<i64> = metadata.get(END_LIST)?.unwrap_or_default();
+    ids.extend(listed.into_iter().filter_map(|id| u32::try_from(id).ok()));
+    for key in others.into_iter().chain(INFILL_END_KEYS) {
+        ids.extend(token_id(metadata, key)?.filter(|&id| Some(id) != markers.message_separator()));
+    }
+    Ok(ids)
 }
 
 /// Some writers give an absent token the id -1.
@@ -60,12 +91,22 @@ fn token_id(metadata: &Metadata, key: &str) -> Result<Option<u32>> {
 pub(super) fn conventions(metadata: &Metadata) -> Result<Conventions> {
     let tokens: Vec<&str> = metadata.get(TOKENS)?.unwrap_or_default();
     let sentencepiece = metadata.get(MODEL)? == Some(SENTENCEPIECE);
+    let markers = EndMarkers::among(tokens.iter().zip(0..).map(|(&text, id)| (text, id, false)));
     let mut conventions = Conventions {
         add_bos: metadata.get(ADD_BOS)?,
-        end_tokens: end_tokens(metadata)?,
-        chat_template: metadata.get(TEMPLATE)?,
+        add_eos: metadata.get(ADD_EOS)?.unwrap_or(false),
+        end_tokens: declared_end_tokens(metadata, &markers)?,
         ..Conventions::default()
     };
+    for (key, _) in metadata.iter() {
+        let name = match key.strip_prefix(TEMPLATE) {
+            Some("") => Some(DEFAULT_TEMPLATE),
+            rest => rest.and_then(|rest| rest.strip_prefix('.')),
+        };
+        if let Some(name) = name {
+            conventions.chat_templates.insert(name.to_owned(), metadata.require(key)?);
+        }
+    }
     for (role, key) in ROLES {
         let usual = [UNKNOWN, BOS, EOS].iter().position(|&usual| sentencepiece && usual == role);
         let id = token_id(metadata, key)?.map(|id| id as usize).or(usual);
@@ -76,11 +117,22 @@ pub(super) fn conventions(metadata: &Metadata) -> Result<Conventions> {
     if sentencepiece || metadata.get(PRE)?.and_then(Family::named).is_some_and(|pre| pre.add_bos) {
         conventions.add_bos.get_or_insert(true);
     }
+    // The first files of this kind say `false` by mistake, and llama.cpp overrules them.
+    if has_pieces_with_merges(metadata)? {
+        conventions.add_bos = Some(true);
+    }
     Ok(conventions)
+}
+
+fn has_pieces_with_merges(metadata: &Metadata) -> Result<bool> {
+    let (model, pre) = (metadata.get(MODEL)?, metadata.get(PRE)?);
+    Ok(model == Some(PIECES_WITH_MERGES)
+        || (model, pre) == (Some(BYTE_LEVEL), Some(PIECES_WITH_MERGES)))
 }
 
 pub(super) fn pipeline(metadata: &Metadata) -> Result<Pipeline> {
     let build = match metadata.get(MODEL)? {
+        _ if has_pieces_with_merges(metadata)? => pieces_with_merges,
         Some(SENTENCEPIECE) => sentencepiece,
         Some(BYTE_LEVEL) => byte_level,
         None | Some("none" | "no_vocab") => return Err(Error::NoTokenizer),
@@ -89,15 +141,15 @@ pub(super) fn pipeline(metadata: &Metadata) -> Result<Pipeline> {
     let entries = entries(metadata)?;
     let mut pipeline = build(metadata, &entries)?;
 
-    // GGUF has no place for this property of Phi-3's markers, which swallow the space after them.
-    let name = metadata.get::<&str>("general.name")?.unwrap_or_default().to_lowercase();
-    let phi3 = metadata.get(MODEL)? == Some(SENTENCEPIECE)
-        && (metadata.get("general.architecture")? == Some("phi3")
-            || ["phi3", "phi-3"].iter().any(|spelling| name.contains(spelling)));
+    // In the SentencePiece vocabulary that has these two markers, the chat markers swallow the
+    // spaces after them. GGUF has no key to say so.
+    let has = |text| entries.iter().any(|entry| entry.is_marker() && entry.text == text);
+    let swallow =
+        metadata.get(MODEL)? == Some(SENTENCEPIECE) && has(MESSAGE_END) && has("<|endoftext|>");
     let added = entries.iter().filter(|entry| entry.is_marker()).map(|entry| {
         AddedToken::from(entry.text, entry.kind != kind::USER_DEFINED)
             .normalized(false)
-            .rstrip(phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&entry.text))
+            .rstrip(swallow && !["<unk>", "<s>", "<|endoftext|>"].contains(&entry.text))
     });
     pipeline.add_tokens(added).map_err(invalid)?;
     Ok(pipeline)
@@ -120,7 +172,8 @@ fn entries(metadata: &Metadata) -> Result<Vec<Entry<'_>>> {
     let kinds = per_token(metadata, KINDS, tokens.len(), kind::NORMAL)?;
     let entry = |(text, kind)| {
         // Older converters left end markers as ordinary entries.
-        Entry { text, kind: if END_MARKERS.contains(&text) { kind::CONTROL } else { kind } }
+        let is_mistyped = kind != kind::USER_DEFINED && end_markers::is_candidate(text, false);
+        Entry { text, kind: if is_mistyped { kind::CONTROL } else { kind } }
     };
     Ok(tokens.into_iter().zip(kinds).map(entry).collect())
 }
@@ -150,18 +203,8 @@ fn byte_level(metadata: &Metadata, entries: &[Entry]) -> Result<Pipeline> {
     });
     let family = Family::named(name).ok_or_else(|| unsupported("pre-tokenizer", name))?;
 
-    // The `tokenizers` crate panics on a merge that is longer than every entry.
-    let longest = entries.iter().filter(|entry| entry.kind != kind::UNUSED).map(|e| e.text.len());
-    let longest = longest.max().unwrap_or(0);
-    let merge = |line: &str| match line.split_once(' ') {
-        Some((left, right)) if left.len() + right.len() <= longest => {
-            Ok((left.to_owned(), right.to_owned()))
-        }
-        _ => Err(invalid(format!("the merge {line:?} does not form a token"))),
-    };
-    let merges = metadata.require::<Vec<&str>>(MERGES)?.into_iter().map(merge);
     let model = BPE::builder()
-        .vocab_and_merges(vocab(entries), merges.collect::<Result<_>>()?)
+        .vocab_and_merges(vocab(entries), listed_merges(metadata, entries)?)
         .ignore_merges(family.ignore_merges);
 
     let mut pipeline = Pipeline::new(model.build().map_err(invalid)?);
@@ -171,10 +214,39 @@ fn byte_level(metadata: &Metadata, entries: &[Entry]) -> Result<Pipeline> {
     Ok(pipeline)
 }
 
+fn listed_merges(metadata: &Metadata, entries: &[Entry]) -> Result<Merges> {
+    // The `tokenizers` crate panics on a merge that is longer than every entry.
+    let longest = entries.iter().filter(|entry| entry.kind != kind::UNUSED).map(|e| e.text.len());
+    let longest = longest.max().unwrap_or(0);
+    let merge = |line: &str| {
+        // The left half may itself be a space.
+        match line.match_indices(' ').find(|&(at, _)| at > 0) {
+            Some((at, _)) if line.len() - 1 <= longest => {
+                Ok((line[..at].to_owned(), line[at + 1..].to_owned()))
+            }
+            _ => Err(invalid(format!("the merge {line:?} does not form a token"))),
+        }
+    };
+    metadata.require::<Vec<&str>>(MERGES)?.into_iter().map(merge).collect()
+}
+
 fn sentencepiece(metadata: &Metadata, entries: &[Entry]) -> Result<Pipeline> {
     let vocab = vocab(entries);
     let merges =
         merges_by_score(entries, &per_token(metadata, SCORES, entries.len(), 0.0)?, &vocab);
+    pieces(entries, vocab, merges, metadata.get(ADD_SPACE)?.unwrap_or(true))
+}
+
+fn pieces_with_merges(metadata: &Metadata, entries: &[Entry]) -> Result<Pipeline> {
+    let mut pipeline = pieces(entries, vocab(entries), listed_merges(metadata, entries)?, false)?;
+    let newlines = SplitPattern::Regex(r"\n+".to_owned());
+    let lines = Split::new(newlines, SplitDelimiterBehavior::Isolated, false).map_err(invalid)?;
+    pipeline.with_pre_tokenizer(Some(lines));
+    Ok(pipeline)
+}
+
+/// A tokenizer that writes spaces as [`SPACE`], and unknown characters as their bytes.
+fn pieces(entries: &[Entry], vocab: Vocab, merges: Merges, add_space: bool) -> Result<Pipeline> {
     let mut model =
         BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(true).fuse_unk(true);
     if let Some(unknown) = entries.iter().find(|entry| entry.kind == kind::UNKNOWN) {
@@ -185,7 +257,7 @@ fn sentencepiece(metadata: &Metadata, entries: &[Entry]) -> Result<Pipeline> {
     let mut normalizers: Vec<NormalizerWrapper> = vec![replace(" ", SPACE)?.into()];
     let mut decoders: Vec<DecoderWrapper> =
         vec![replace(SPACE, " ")?.into(), ByteFallback::new().into(), Fuse::new().into()];
-    if metadata.get(ADD_SPACE)?.unwrap_or(true) {
+    if add_space {
         normalizers.push(Prepend::new(SPACE.to_owned()).into());
         decoders.push(Strip::new(' ', 1, 0).into());
     }
@@ -227,6 +299,6 @@ fn unsupported(what: &str, name: &str) -> Error {
     ))
 }
 
-fn invalid(reason: impl std::fmt::Display) -> Error {
+pub(super) fn invalid(reason: impl std::fmt::Display) -> Error {
     Error::Config(format!("the tokenizer is damaged: {reason}"))
 }

@@ -32,10 +32,10 @@ impl Guarded {
         }
         // Tracing every character that could open a token also catches one that the template
         // puts together, by joining messages or by removing a word from one.
-        let text = match tokenizer.render_chat(&traced) {
+        let text = match tokenizer.render(&traced) {
             Ok(traced) if traced.replace(guard.mark, "") == text => guard.hide(&text, &traced),
             // The template looks for markup such as `</think>`, which the tracing broke up.
-            _ => tokenizer.render_chat(&chat.map_strings(&|text| guard.hide_spelled(text)))?,
+            _ => tokenizer.render(&chat.map_strings(&|text| guard.hide_spelled(text)))?,
         };
         Ok(Self { text, guard: Some(guard.mark) })
     }
@@ -60,14 +60,11 @@ impl<'a> Guard<'a> {
         let mark = private.find(|c| !taken.contains(c)).ok_or_else(|| {
             Error::InvalidArgument("the text contains every private-use character".into())
         })?;
-        let opener = |&id: &u32| {
-            let added = tokenizer.0.pipeline.get_added_vocabulary().get_added_tokens_decoder();
-            added.get(&id)?.content.chars().next()
-        };
+        let opener = |id: &u32| tokenizer.0.added_tokens().get(id)?.content.chars().next();
         Ok(Self {
             tokenizer,
             mark,
-            openers: tokenizer.0.control.iter().filter_map(opener).collect(),
+            openers: tokenizer.0.reserved.iter().filter_map(opener).collect(),
         })
     }
 
@@ -78,7 +75,7 @@ impl<'a> Guard<'a> {
 
     /// `traced`, which is `text` with marks, with only the marks that lie inside control tokens.
     fn hide(&self, text: &str, traced: &str) -> String {
-        let mut spans = self.tokenizer.control_spans(text).into_iter().peekable();
+        let mut spans = self.tokenizer.reserved_spans(text).into_iter().peekable();
         let mut offset = 0;
         let keep = |&c: &char| {
             if c != self.mark {

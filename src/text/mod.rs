@@ -1,15 +1,23 @@
 //! Text to token ids and back: tokenizers, chat templates and streaming.
 
+mod bytes;
 mod chat;
 mod conventions;
+mod decode;
+mod end_markers;
 mod export;
 mod families;
 mod folder;
 mod gguf;
 mod guard;
 mod jinja;
+mod overrides;
+mod probe;
+mod python;
 mod stream;
+mod templates;
 mod tokenizer;
+mod windows;
 
 use crate::Result;
 use crate::checkpoint::{Checkpoint, Gguf};
@@ -19,7 +27,7 @@ pub(crate) use export::gguf_metadata;
 pub use stream::TextStream;
 pub use tokenizer::Tokenizer;
 
-/// The ids that a checkpoint declares to end a generation. They need no tokenizer.
+/// The ids that end a generation, as far as they are known without building a tokenizer.
 pub(crate) fn declared_end_tokens(checkpoint: &Checkpoint) -> Result<Vec<u32>> {
     match checkpoint.gguf() {
         Some(file) => end_tokens_in(file),

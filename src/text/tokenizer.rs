@@ -1,20 +1,24 @@
 //! [`Tokenizer`]: text to ids and back.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use rustc_hash::FxHashSet;
-use tokenizers::decoders::DecoderWrapper;
 use tokenizers::{
-    Decoder, Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
+    AddedToken, Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
     Tokenizer as Pipeline,
 };
 
-use super::conventions::{BOS, Conventions, END_MARKERS, EOS};
+use super::conventions::{BOS, Conventions, EOS};
+use super::end_markers::{EndMarkers, ends_a_turn};
 use super::guard::Guarded;
-use super::{Chat, TextStream, folder, gguf, jinja};
+use super::overrides::Overrides;
+use super::windows::Windows;
+use super::{folder, gguf};
 use crate::checkpoint::{Checkpoint, Gguf, Metadata};
 use crate::{Error, Result};
 
@@ -41,10 +45,22 @@ pub(super) struct Parts {
     pub conventions: Conventions,
     /// What `encode` puts before and after a text.
     pub prefix: Vec<u32>,
-    suffix: Vec<u32>,
-    /// Tokens that steer the model, which a user's message must not be able to spell.
+    pub suffix: Vec<u32>,
+    /// Tokens that steer the model, and have no text unless `show_control` is set.
     pub control: FxHashSet<u32>,
+    pub show_control: bool,
+    /// Tokens that a user's message must not be able to spell.
+    pub reserved: FxHashSet<u32>,
     end_tokens: Vec<u32>,
+    /// The length in bytes of the longest added token.
+    longest_marker: usize,
+    pub tools_warning: Arc<Once>,
+}
+
+impl Parts {
+    pub fn added_tokens(&self) -> &HashMap<u32, AddedToken, impl BuildHasher> {
+        &**self.pipeline.get_added_vocabulary().get_added_tokens_decoder()
+    }
 }
 
 impl Tokenizer {
@@ -61,7 +77,15 @@ impl Tokenizer {
 
     /// The tokenizer that the metadata of a GGUF file describes.
     pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
-        Self::assemble(gguf::pipeline(metadata)?, gguf::conventions(metadata)?)
+        let (mut pipeline, conventions) = (gguf::pipeline(metadata)?, gguf::conventions(metadata)?);
+        let Some(overrides) = Overrides::read(metadata)? else {
+            return Self::assemble(pipeline, conventions);
+        };
+        overrides.apply(&mut pipeline)?;
+        let mut tokenizer = Self::assemble(pipeline, conventions)?;
+        let parts = Arc::make_mut(&mut tokenizer.0);
+        (parts.prefix, parts.suffix) = (overrides.prefix, overrides.suffix);
+        Ok(tokenizer)
     }
 
     fn read(path: &Path, replacement: Option<Pipeline>) -> Result<Self> {
@@ -81,50 +105,50 @@ impl Tokenizer {
     }
 
     pub(super) fn read_folder(folder: &Path, replacement: Option<Pipeline>) -> Result<Self> {
+        let is_own = replacement.is_none();
         let pipeline = replacement.map_or_else(|| folder::pipeline(folder), Ok)?;
         let conventions = folder::conventions(folder, &pipeline)?;
+        if is_own {
+            folder::check_eos(folder, &pipeline, &conventions)?;
+        }
         Self::assemble(pipeline, conventions)
     }
 
     fn assemble(pipeline: Pipeline, conventions: Conventions) -> Result<Self> {
         let role = |role| pipeline.token_to_id(conventions.roles.get(role)?);
-        let markers = pipeline.get_added_vocabulary().get_vocab();
-
-        let mut end_tokens: Vec<u32> = role(EOS).into_iter().collect();
-        let by_spelling = END_MARKERS.iter().filter_map(|&text| markers.get(text));
-        for id in conventions.end_tokens.iter().chain(by_spelling) {
-            if !end_tokens.contains(id) {
-                end_tokens.push(*id);
-            }
-        }
-
         let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
-        let control = added.iter().filter(|(id, token)| {
-            let text = &token.content;
-            token.special
-                || end_tokens.contains(id)
-                || text.starts_with("<|") && text.ends_with("|>")
-        });
-        let control = control.map(|(&id, _)| id).collect();
+        let declared = [role(EOS).as_slice(), &conventions.end_tokens].concat();
+        let control: FxHashSet<u32> = (added.iter())
+            .filter(|(id, t)| t.special || declared.contains(id) || ends_a_turn(&t.content))
+            .map(|(&id, _)| id)
+            .collect();
+        let markers = added.iter().map(|(&id, token)| (&*token.content, id, token.special));
+        let end_tokens = EndMarkers::among(markers).after(declared);
 
-        let sample = pipeline.encode_fast("a", true).map_err(failed)?;
-        let (ids, is_added) = (sample.get_ids(), sample.get_special_tokens_mask());
-        let start = is_added.iter().take_while(|&&added| added == 1).count();
-        let end = is_added.iter().rposition(|&added| added == 0).map_or(ids.len(), |last| last + 1);
-        let prefix = match (conventions.add_bos, role(BOS)) {
-            (Some(false), _) => Vec::new(),
-            (Some(true), Some(bos)) => vec![bos],
-            _ => ids[..start].to_vec(),
+        let (mut prefix, mut suffix) = frame(&pipeline)?;
+        match (conventions.add_bos, role(BOS)) {
+            (Some(true), Some(bos)) if !prefix.contains(&bos) => prefix = vec![bos],
+            (Some(false), Some(bos)) => prefix.retain(|&id| id != bos),
+            (Some(false), None) if prefix.len() == 1 => prefix.clear(),
+            _ => {}
+        }
+        if conventions.add_eos && suffix.is_empty() {
+            suffix.extend(role(EOS));
+        }
+        let mut parts = Parts {
+            longest_marker: added.values().map(|token| token.content.len()).max().unwrap_or(0),
+            pipeline: Arc::new(pipeline),
+            conventions,
+            prefix,
+            suffix,
+            control,
+            show_control: false,
+            reserved: FxHashSet::default(),
+            end_tokens,
+            tools_warning: Arc::new(Once::new()),
         };
-        let (pipeline, suffix) = (Arc::new(pipeline), ids[end..].to_vec());
-        Ok(Self(Arc::new(Parts { pipeline, conventions, prefix, suffix, control, end_tokens })))
-    }
-
-    /// This tokenizer with another Jinja chat template.
-    #[must_use]
-    pub fn with_chat_template(mut self, template: impl Into<String>) -> Self {
-        Arc::make_mut(&mut self.0).conventions.chat_template = Some(template.into());
-        self
+        parts.reserve_markers();
+        Ok(Self(Arc::new(parts)))
     }
 
     /// The ids of `text`, in which the spelling of a control token is that token. For text that
@@ -142,34 +166,13 @@ impl Tokenizer {
         Ok(self.framed(Guarded::text(self, text)?.ids(self)?))
     }
 
-    fn framed(&self, ids: Vec<u32>) -> Vec<u32> {
+    fn framed(&self, mut ids: Vec<u32>) -> Vec<u32> {
         let Parts { prefix, suffix, .. } = &*self.0;
-        [prefix, ids.strip_prefix(&prefix[..]).unwrap_or(&ids), suffix].concat()
-    }
-
-    /// The prompt that asks for the next reply in `chat`, as transformers'
-    /// `apply_chat_template` tokenizes it. Only the template can produce a control token: where a
-    /// message spells one, it stays text.
-    pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        Guarded::chat(self, chat)?.ids(self)
-    }
-
-    /// The text of the prompt that [`encode_chat`](Self::encode_chat) encodes, for display.
-    pub fn render_chat(&self, chat: &Chat) -> Result<String> {
-        let Conventions { chat_template, roles, .. } = &self.0.conventions;
-        let missing = || Error::ChatTemplate("the checkpoint has none".into());
-        jinja::render(chat_template.as_deref().ok_or_else(missing)?, roles, chat)
-    }
-
-    /// The text of `ids`. Control tokens and ids outside the vocabulary have none.
-    pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        let printed: Vec<u32> = ids.iter().copied().filter(|id| self.is_printed(*id)).collect();
-        self.0.pipeline.decode(&printed, false).map_err(failed)
-    }
-
-    /// A decoder for the tokens that continue a text, one at a time.
-    pub fn stream(&self) -> TextStream {
-        TextStream::new(self.clone())
+        if !ids.starts_with(prefix) {
+            ids.splice(..0, prefix.iter().copied());
+        }
+        ids.extend(suffix);
+        ids
     }
 
     /// The id of the vocabulary entry that is spelled `token`.
@@ -187,31 +190,35 @@ impl Tokenizer {
         self.0.prefix.first().copied()
     }
 
-    fn is_printed(&self, id: u32) -> bool {
-        !self.0.control.contains(&id)
-    }
-
     /// Cuts the markers out of `text`, and normalizes the rest.
     fn find_markers(&self, text: &str) -> PreTokenizedString {
         let pipeline = &self.0.pipeline;
         pipeline.get_added_vocabulary().extract_and_normalize(pipeline.get_normalizer(), text)
     }
 
-    /// Where `text` spells control tokens, in order.
-    pub(super) fn control_spans(&self, text: &str) -> Vec<Range<usize>> {
-        let pieces = self.find_markers(text);
-        let pieces = pieces.get_splits(OffsetReferential::Original, OffsetType::Byte).into_iter();
-        pieces
-            .filter(|(_, _, tokens)| {
-                tokens.iter().flatten().any(|t| self.0.control.contains(&t.id))
-            })
-            .map(|(_, (start, end), _)| start..end)
-            .collect()
+    /// Where `text` spells reserved tokens, in order. A place may be listed twice.
+    pub(super) fn reserved_spans(&self, text: &str) -> Vec<Range<usize>> {
+        let mut spans = Vec::new();
+        for window in Windows::new(text, self.0.longest_marker).ranges() {
+            let pieces = self.find_markers(&text[window.clone()]);
+            let pieces = pieces.get_splits(OffsetReferential::Original, OffsetType::Byte);
+            for (_, (start, end), tokens) in pieces {
+                if tokens.iter().flatten().any(|token| self.0.reserved.contains(&token.id)) {
+                    spans.push(window.start + start..window.start + end);
+                }
+            }
+        }
+        spans.sort_by_key(|span| span.start);
+        spans
     }
 
     /// The ids of `text` without the `guard` characters, each of which hides a marker.
     pub(super) fn ids(&self, text: &str, guard: Option<char>) -> Result<Vec<u32>> {
         check_runs(text)?;
+        Windows::new(text, self.0.longest_marker).ids(&|window| self.ids_at_once(window, guard))
+    }
+
+    fn ids_at_once(&self, text: &str, guard: Option<char>) -> Result<Vec<u32>> {
         let mut pieces = self.find_markers(text);
         if let Some(guard) = guard {
             let unguard = pieces.normalize(|piece| {
@@ -228,12 +235,12 @@ impl Tokenizer {
         Ok(pieces.flat_map(|(_, _, tokens)| tokens.iter().flatten()).map(|t| t.id).collect())
     }
 
-    /// The tokens of a piece of plain text. Where merges lead to a control token, it is spelled out.
+    /// The tokens of a piece of plain text. A reserved token that merges lead to is spelled out.
     fn merge(&self, piece: &str) -> tokenizers::Result<Vec<Token>> {
         let model = self.0.pipeline.get_model();
         let mut tokens = Vec::new();
         for token in model.tokenize(piece)? {
-            if self.0.control.contains(&token.id) && piece.contains(&token.value) {
+            if self.0.reserved.contains(&token.id) && piece.contains(&token.value) {
                 for c in token.value.chars() {
                     tokens.extend(model.tokenize(c.encode_utf8(&mut [0; 4]))?);
                 }
@@ -243,26 +250,6 @@ impl Tokenizer {
         }
         Ok(tokens)
     }
-
-    /// The bytes that `id` adds to a text. They need not be whole characters.
-    pub(super) fn bytes(&self, id: u32) -> Vec<u8> {
-        let pipeline = &self.0.pipeline;
-        let Some(token) = pipeline.id_to_token(id).filter(|_| self.is_printed(id)) else {
-            return Vec::new();
-        };
-        let Some(decoder) = pipeline.get_decoder() else { return format!(" {token}").into() };
-        if is_byte_level(decoder) {
-            let marker = pipeline.get_added_vocabulary().get_vocab().contains_key(&token);
-            let bytes = token.chars().map(byte_of).collect::<Option<_>>().filter(|_| !marker);
-            return bytes.unwrap_or_else(|| token.into());
-        }
-        if let Some(byte) = fallback_byte(&token) {
-            return vec![byte];
-        }
-        // Decoders treat the first token of a text apart, so this one follows another.
-        let text = decoder.decode(vec!["a".to_owned(), token]).unwrap_or_default();
-        text.strip_prefix('a').unwrap_or(&text).into()
-    }
 }
 
 impl fmt::Debug for Tokenizer {
@@ -271,27 +258,13 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-pub(super) fn is_byte_level(decoder: &DecoderWrapper) -> bool {
-    match decoder {
-        DecoderWrapper::ByteLevel(_) => true,
-        DecoderWrapper::Sequence(steps) => steps.get_decoders().iter().any(is_byte_level),
-        _ => false,
-    }
-}
-
-/// The byte that a character of a byte-level vocabulary stands for. The printable bytes of
-/// Latin-1 stand for themselves, and the other 68 follow in order from U+0100.
-fn byte_of(c: char) -> Option<u8> {
-    match u32::from(c) {
-        code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => code.try_into().ok(),
-        code => (0..=0x20).chain(0x7F..=0xA0).chain([0xAD]).nth(code.checked_sub(0x100)? as usize),
-    }
-}
-
-/// The byte of a SentencePiece entry such as `<0x0A>`.
-pub(super) fn fallback_byte(token: &str) -> Option<u8> {
-    let hex = token.strip_prefix("<0x")?.strip_suffix('>').filter(|hex| hex.len() == 2)?;
-    u8::from_str_radix(hex, 16).ok()
+/// What the post-processor puts before and after a text.
+fn frame(pipeline: &Pipeline) -> Result<(Vec<u32>, Vec<u32>)> {
+    let sample = pipeline.encode_fast("a", true).map_err(failed)?;
+    let (ids, is_added) = (sample.get_ids(), sample.get_special_tokens_mask());
+    let start = is_added.iter().take_while(|&&added| added == 1).count();
+    let end = is_added.iter().rposition(|&added| added == 0).map_or(ids.len(), |last| last + 1);
+    Ok((ids[..start].to_vec(), ids[end..].to_vec()))
 }
 
 fn check_runs(text: &str) -> Result<()> {
@@ -308,6 +281,6 @@ fn check_runs(text: &str) -> Result<()> {
     Ok(())
 }
 
-fn failed(reason: tokenizers::Error) -> Error {
+pub(super) fn failed(reason: tokenizers::Error) -> Error {
     Error::Config(format!("the tokenizer failed: {reason}"))
 }

@@ -1,7 +1,8 @@
 use ggml_torch::Error;
 use ggml_torch::text::{Chat, Tokenizer};
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::support::{LLAMA3, Spec, converted, warnings};
 use crate::{all_tokenizers, both_formats, data, expected};
 
 fn from_user(messages: &[&str]) -> Chat {
@@ -89,5 +90,90 @@ fn a_template_that_fails_is_an_error() {
         let tokenizer = Tokenizer::open(data("chat")).unwrap().with_chat_template(template);
         let error = tokenizer.encode_chat(&from_user(&["Hello"])).unwrap_err();
         assert!(matches!(&error, Error::ChatTemplate(why) if why.contains(cause)), "{error}");
+    }
+}
+
+#[test]
+fn a_turn_marker_that_is_not_special_still_comes_from_the_template_alone() {
+    let marker = "<\u{FF5C}User\u{FF5C}>";
+    let config = json!({"chat_template": format!("{marker}{{{{ messages[0].content }}}}")});
+    let folder = Spec::byte_level(LLAMA3).added(&[marker], false).folder(&config);
+    let tokenizer = Tokenizer::open(folder).unwrap();
+    let ids = tokenizer.encode_chat(&from_user(&[marker])).unwrap();
+    assert_eq!(count(&tokenizer, &ids, marker), 1);
+    assert_eq!(tokenizer.decode(&ids).unwrap(), marker.repeat(2));
+}
+
+fn with_tools(tools: Value) -> Chat {
+    from_user(&["Hello"]).set("tools", tools).unwrap().clone()
+}
+
+#[test]
+fn tools_choose_the_template_that_is_named_for_them() {
+    let sources = [("default", "plain"), ("tool_use", "{{ tools }}"), ("rag", "documents")];
+    let listed = sources.map(|(name, template)| json!({"name": name, "template": template}));
+    let spec = Spec::byte_level(LLAMA3);
+    let (in_config, in_files) =
+        (spec.folder(&json!({"chat_template": listed})), spec.folder(&json!({})));
+    let others = in_files.path().join("additional_chat_templates");
+    std::fs::create_dir(&others).unwrap();
+    std::fs::write(in_files.path().join("chat_template.jinja"), sources[0].1).unwrap();
+    for (name, source) in &sources[1..] {
+        std::fs::write(others.join(format!("{name}.jinja")), source).unwrap();
+    }
+    for path in [converted(&in_config), in_config.path().into(), in_files.path().into()] {
+        let tokenizer = Tokenizer::open(path).unwrap();
+        let render = |tools| tokenizer.render_chat(&with_tools(tools)).unwrap();
+        assert_eq!([json!(null), json!([]), json!([7])].map(render), ["plain", "[]", "[7]"]);
+        let named = tokenizer.with_chat_template("rag");
+        assert_eq!(named.render_chat(&with_tools(json!([]))).unwrap(), "documents");
+    }
+    let no_default = spec.folder(&json!({"chat_template": listed[1..]}));
+    let error = Tokenizer::open(no_default).unwrap().render_chat(&Chat::new()).unwrap_err();
+    assert!(error.to_string().contains(r#"["rag", "tool_use"]"#), "{error}");
+}
+
+#[test]
+fn tools_that_a_template_ignores_are_one_warning() {
+    let plain = Tokenizer::open(data("chat")).unwrap();
+    let said = |tokenizer: &Tokenizer, tools| {
+        warnings(|| drop(tokenizer.encode_chat(&with_tools(tools)).unwrap()))
+    };
+    assert_eq!(said(&plain, json!([])), "");
+    assert!(said(&plain, json!([{"name": "f"}])).contains("ignores `tools`"));
+    assert_eq!(said(&plain, json!([{"name": "f"}])), "");
+    assert_eq!(said(&plain.with_chat_template("{{ tools }}"), json!([{"name": "f"}])), "");
+}
+
+/// The expected text is what Python's Jinja prints.
+#[test]
+fn more_of_pythons_methods_work() {
+    let template = "{{ 'a.b.c'.partition('.') | list }}{{ 'a.b.c'.rpartition('.') | list }}\
+        {{ 'a'.rpartition('.') | list }}{{ 'é.b'.index('b') }}{{ [3, 4].index(4) }}{{ [3].copy() }}";
+    let tokenizer = Tokenizer::open(data("chat")).unwrap().with_chat_template(template);
+    let text = "['a', '.', 'b.c']['a.b', '.', 'c']['', '', 'a']21[3]";
+    assert_eq!(tokenizer.render_chat(&Chat::new()).unwrap(), text);
+}
+
+/// The expected texts are what Python's Jinja prints.
+#[test]
+fn floats_are_spelled_as_in_python() {
+    let tools = r#"[1e-5, 1e16, -2.5e-7, 1e100, 1.0, 0.0001, 0.30000000000000004, 5e-324, 3]"#;
+    let all = "1e-05, 1e+16, -2.5e-07, 1e+100, 1.0, 0.0001, 0.30000000000000004, 5e-324, 3";
+    let cases = [
+        ("{{ tools | tojson }}", format!("[{all}]")),
+        ("{{ tools }}", format!("[{all}]")),
+        ("{{ tools | join(', ') }}", all.into()),
+        (
+            "{{ tools[0] }} {{ 'x' ~ tools[1] }} {{ tools[2] | string }}",
+            "1e-05 x1e+16 -2.5e-07".into(),
+        ),
+        ("{% if tools[0] is number %}{{ 'x' ~ tools[0] }}{% endif %}", "x1e-05".into()),
+        ("{{ tools[0] < 1 }} {{ tools[1] * 2 }} {{ 1 / 100000 }}", "True 2e+16 1e-05".into()),
+    ];
+    let chat = with_tools(serde_json::from_str(tools).unwrap());
+    for (template, text) in cases {
+        let tokenizer = Tokenizer::open(data("chat")).unwrap().with_chat_template(template);
+        assert_eq!(tokenizer.render_chat(&chat).unwrap(), text);
     }
 }

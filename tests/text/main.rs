@@ -1,7 +1,12 @@
 //! Tokenizers, chat templates and streaming. `tests/data/text/make.py` made the expected values.
 
 mod chat;
+mod convert;
+mod end_tokens;
+mod llama_cpp;
+mod long_texts;
 mod stream;
+mod support;
 mod tokenizer;
 
 use std::path::PathBuf;

@@ -1,6 +1,10 @@
+use ggml_torch::Context;
+use ggml_torch::model::{GenerateOptions, Model, Sampling, Session};
 use ggml_torch::text::{TextStream, Tokenizer};
 use rand::{Rng, SeedableRng};
+use serde_json::json;
 
+use crate::support::Spec;
 use crate::{all_tokenizers, both_formats, data, expected};
 
 /// The stream's output for each byte, fed as a token of its own.
@@ -69,5 +73,45 @@ fn end_tokens_and_unknown_ids_print_nothing() {
         for &id in tokenizer.end_tokens().iter().chain(&[u32::MAX]) {
             assert_eq!(tokenizer.stream().push(id), "");
         }
+    }
+}
+
+#[test]
+fn a_stop_string_can_name_a_control_token_whether_it_is_shown_or_not() {
+    let text = "a<|im_start|>b<|im_start|>c<|im_end|>d";
+    let cases = [
+        ("<|im_end|>", "abc", "a<|im_start|>b<|im_start|>c"),
+        ("<|im_start|>c", "ab", "a<|im_start|>b"),
+        ("b<|im_start|>", "a", "a<|im_start|>"),
+        ("<|", "a", "a"),
+        ("<|im_end|>dx", "abcd", text),
+        ("end", "abcd", "a<|im_start|>b<|im_start|>c<|im_"),
+    ];
+    for tokenizer in both_formats("chat") {
+        let ids = tokenizer.encode(text, false).unwrap();
+        for (stop, hidden, shown) in cases {
+            let streamed = [false, true].map(|show| {
+                let mut stream = tokenizer.clone().show_control_tokens(show).stream().stop_at(stop);
+                ids.iter().map(|&id| stream.push(id)).collect::<String>() + &stream.flush()
+            });
+            assert_eq!(streamed, [hidden, shown], "{stop}");
+        }
+    }
+}
+
+#[test]
+fn a_reply_is_decoded_as_a_text_of_its_own() {
+    let folder = Spec::pieces(true).folder(&json!({}));
+    let tokenizer = Tokenizer::open(&folder).unwrap();
+    let model = Model::open(&Context::cpu().unwrap(), &folder).unwrap();
+    for (first, text) in [("\u{2581}a", "a"), ("<0x20>", ""), ("\u{2581}\u{2581}", " ")] {
+        let id = tokenizer.token_id(first).unwrap();
+        let force = move |_: &[u32], logits: &mut [f32]| logits[id as usize] = 1e9;
+        let options = GenerateOptions::new().sampling(Sampling::greedy().processor(force));
+        let [rest, reply] = [false, true].map(|reply| {
+            let options = options.clone().tokenizer(&tokenizer).max_tokens(2).reply(reply);
+            Session::new(&model).generate(&[5], &options).unwrap().finish().unwrap().text
+        });
+        assert_eq!([rest, reply], [format!(" {text} {text}"), format!("{text} {text}")]);
     }
 }

@@ -3,21 +3,16 @@ use std::fs;
 
 use ggml_torch::Error;
 use ggml_torch::checkpoint::{Gguf, Metadata};
-use ggml_torch::text::Tokenizer;
+use ggml_torch::text::{Chat, Tokenizer};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
+use crate::support::{LLAMA3, Spec, converted, folder_with};
 use crate::{all_tokenizers, both_formats, data, expected};
 
 fn metadata() -> Metadata {
     Gguf::open(data("chat/vocab.gguf")).unwrap().metadata().clone()
-}
-
-fn folder_with(files: &[(&str, &str)]) -> tempfile::TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
-    folder
 }
 
 fn tokenizer_json() -> String {
@@ -170,5 +165,30 @@ fn long_runs_encode_up_to_a_limit() {
         assert_eq!(tokenizer.decode(&tokenizer.encode(&long, true).unwrap()).unwrap(), long);
         let refused = tokenizer.encode(&" ".repeat(11_000_000), true);
         assert!(matches!(refused, Err(Error::InvalidArgument(_))));
+    }
+}
+
+#[test]
+fn a_prefix_that_is_not_bos_outlives_add_bos_token() {
+    let spec = Spec::byte_level(LLAMA3).added(&["<|endoftext|>", "<|start|>", "<|plain|>"], true);
+    let spec = spec.frame(&["<|start|>", "<|plain|>"], &["<|endoftext|>"]);
+    let config = json!({"add_bos_token": false, "bos_token": "<|endoftext|>"});
+    let tokenizer = Tokenizer::open(spec.folder(&config)).unwrap();
+    let shown = tokenizer.clone().show_control_tokens(true);
+    let text = shown.decode(&tokenizer.encode("a", true).unwrap()).unwrap();
+    assert_eq!(text, "<|start|><|plain|>a<|endoftext|>");
+}
+
+#[test]
+fn added_tokens_that_are_not_special_are_text() {
+    let added = ["<|0.00|>", "<|fim_prefix|>", "café", "ü"];
+    let spec = Spec::byte_level(LLAMA3).added(&added, false);
+    let folder = spec.folder(&json!({"chat_template": "{{ messages[0].content }}"}));
+    for path in [converted(&folder), folder.path().into()] {
+        let tokenizer = Tokenizer::open(path).unwrap();
+        let ids = added.map(|text| tokenizer.token_id(text).unwrap());
+        assert_eq!(tokenizer.encode_chat(Chat::new().push("user", &added.concat())).unwrap(), ids);
+        assert_eq!(tokenizer.decode(&ids).unwrap(), added.concat());
+        assert_eq!(ids.map(|id| tokenizer.stream().push(id)), added);
     }
 }

@@ -6,6 +6,7 @@ mod generate;
 mod hub;
 mod lora;
 mod mock_hub;
+mod text;
 mod workers;
 
 use std::process::{Command, Output};

@@ -13,6 +13,7 @@ pub struct GenerateOptions {
     pub(super) sampling: Sampling,
     pub(super) tokenizer: Option<Tokenizer>,
     pub(super) stop_strings: Vec<String>,
+    pub(super) reply: bool,
     pub(super) ignore_eos: bool,
     pub(super) log_probs: Option<usize>,
     pub(super) speculate: bool,
@@ -35,8 +36,8 @@ impl GenerateOptions {
         Self { tokenizer: Some(tokenizer.clone()), ..self }
     }
 
-    /// Adds a string to stop at, which is left out of the text. It needs a
-    /// [`tokenizer`](Self::tokenizer).
+    /// Adds a string to stop at, which is left out of the text. It can spell a control token. It
+    /// needs a [`tokenizer`](Self::tokenizer).
     pub fn stop_at(mut self, stop: impl Into<String>) -> Self {
         self.stop_strings.push(stop.into());
         self
@@ -56,6 +57,9 @@ impl GenerateOptions {
     setters! {
         /// How each token is chosen.
         sampling: Sampling,
+        /// Decodes the tokens as a text of their own, as a chat's reply is, and not as the rest of
+        /// the prompt. SentencePiece's space before the first word is then left out.
+        reply: bool,
         /// Treats end tokens as any other.
         ignore_eos: bool,
         /// Guesses the next tokens where the sequence repeats an earlier passage, and checks the

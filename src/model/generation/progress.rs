@@ -26,8 +26,10 @@ impl Progress {
         if tokenizer.is_none() && !options.stop_strings.is_empty() {
             return Err(Error::InvalidArgument("stop strings need a tokenizer".into()));
         }
-        let stream =
-            |t: &Tokenizer| options.stop_strings.iter().fold(t.stream(), TextStream::stop_at);
+        let stream = |tokenizer: &Tokenizer| {
+            let stream = tokenizer.stream().starts_text(options.reply);
+            options.stop_strings.iter().fold(stream, TextStream::stop_at)
+        };
         let end_tokens =
             [model.end_tokens(), tokenizer.map_or(&[], Tokenizer::end_tokens)].concat();
         let (remaining, stop) = match options.max_tokens {
