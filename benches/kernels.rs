@@ -57,6 +57,28 @@ fn attention(c: &mut Criterion, ctx: &Context) {
     }
 }
 
+/// The sizes of Qwen3.5 0.8B, and of Mamba-2 370M.
+fn recurrent(c: &mut Criterion, ctx: &Context) {
+    for tokens in [1, 512] {
+        let (x, weight) = (ctx.randn((1, tokens, 6144)), ctx.randn((6144, 4)));
+        let (past, name) = (ctx.randn((1, 3, 6144)), tokens.to_string());
+        time(c, "causal_conv1d", &name, 4 * x.numel(), || x.causal_conv1d(&weight, None, &past).0);
+
+        let (x, gate) = (ctx.randn((1, tokens, 16, 128)).normalize(-1), ctx.rand((1, tokens, 16)));
+        let (decay, state) = (-&gate, ctx.randn((1, 16, 128, 128)).transpose(2, 3));
+        time(c, "gated_delta_rule", &name, 3 * tokens * state.numel(), || {
+            x.gated_delta_rule(&x, &x, &decay, &gate, &state).0
+        });
+
+        let (x, dt) = (ctx.randn((1, tokens, 32, 64)), ctx.randn((1, tokens, 32)));
+        let (a, b) = (-ctx.rand(32), ctx.randn((1, tokens, 1, 128)));
+        let state = ctx.randn((1, 32, 64, 128));
+        time(c, "selective_scan", &name, 2 * tokens * state.numel(), || {
+            x.selective_scan(&dt, &a, &b, &b, &state).0
+        });
+    }
+}
+
 fn overhead(c: &mut Criterion, ctx: &Context) {
     let x = ctx.randn(16);
     let chain = |ops: usize| (0..ops).fold(x.clone(), |sum, _| sum + &x);
@@ -73,7 +95,7 @@ fn all() {
     let quick = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(300));
     let mut criterion = quick.measurement_time(Duration::from_secs(1)).configure_from_args();
     let ctx = Context::cpu().unwrap();
-    for group in [linear, transposed, experts, attention, overhead] {
+    for group in [linear, transposed, experts, attention, recurrent, overhead] {
         group(&mut criterion, &ctx);
     }
 }

@@ -267,25 +267,23 @@ impl Scheduler {
         }
     }
 
-    /// Copies a [kept](Graph::keep) dense tensor of the last run to new memory on `device`.
-    pub(crate) fn fetch(
-        &mut self,
-        tensor: Handle,
-        dtype: DType,
-        sizes: &[usize],
-        device: usize,
-    ) -> Result<Storage> {
+    /// New memory on `device`, to [`fetch`](Self::fetch) into.
+    pub(crate) fn room_for(&self, dtype: DType, sizes: &[usize], device: usize) -> Result<Storage> {
+        Storage::on(&self.backends[device], dtype, sizes)
+    }
+
+    /// Copies a [kept](Graph::keep) dense tensor of the last run to `storage`, which must have no
+    /// reader.
+    pub(crate) fn fetch(&mut self, tensor: Handle, storage: &Storage) {
         let Some((graph, _)) = &self.loaded else { unreachable!("no graph is loaded") };
-        let mut target = header(dtype, sizes);
-        let storage = Storage::on(&self.backends[device], dtype, sizes)?;
+        let mut target = header(graph.dtype(tensor), &[]);
         storage.attach(&mut target);
         let source = graph.header(tensor);
         assert!(graph.is_dense(tensor) && source.nb[3] * source.ne[3] as usize == storage.len());
         (target.type_, target.ne, target.nb) = (source.type_, source.ne, source.nb);
         let _busy = Backend::lock_all(&self.backends);
-        // SAFETY: both headers have memory of the same layout, and the new one has no other user.
+        // SAFETY: both headers have memory of the same layout, and the target has no other user.
         unsafe { sys::ggml_backend_tensor_copy(source, &mut target) };
-        Ok(storage)
     }
 }
 

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::Node;
 use super::lower::{Output, Slot, Wiring, lower};
 use super::program::{Program, pending_nodes};
+use super::recycle::{Dying, replaceable};
+use super::{Node, Op};
 use crate::backend::{CancelToken, GraphInfo, Scheduler, Storage, Timings};
 use crate::{Error, Result};
 
@@ -26,6 +27,9 @@ struct Plan {
     /// It has nodes only during a run.
     program: Program,
     wiring: Wiring,
+    replaceable: Vec<usize>,
+    /// By slot, host memory that the last run has left for this one's results.
+    spare: Vec<(usize, Storage)>,
 }
 
 /// The nodes of a program that must run in smaller pieces, for the sake of a device's allocator.
@@ -121,7 +125,7 @@ impl Executor {
     #[cfg(test)]
     pub fn writes(&self) -> Vec<bool> {
         let steps = self.plan.iter().flat_map(|plan| &plan.program.steps);
-        let writes = steps.filter(|step| matches!(step.op, super::Op::Scatter { .. }));
+        let writes = steps.filter(|step| matches!(step.op, Op::Scatter { .. }));
         writes.map(|step| step.in_place).collect()
     }
 
@@ -132,14 +136,19 @@ impl Executor {
     fn load(&mut self, program: Program) -> Result<Option<Crowded>> {
         self.plan = None;
         let (graph, wiring) = lower(&program.steps, &self.scheduler)?;
-        if !self.scheduler.load(graph, &storages(&wiring.slots, &program.nodes)?)? {
+        if !self.scheduler.load(graph, &storages(&wiring.slots, &program.nodes, Vec::new())?)? {
             let mut nodes = program.nodes;
             nodes.retain(|node| node.is_pending());
             return Ok(Some(Crowded(nodes)));
         }
         #[cfg(test)]
         (self.plans_made += 1);
-        self.plan = Some(Plan { program, wiring });
+        self.plan = Some(Plan {
+            replaceable: replaceable(&program.steps),
+            program,
+            wiring,
+            spare: Vec::new(),
+        });
         Ok(None)
     }
 
@@ -156,19 +165,34 @@ impl Executor {
     fn run(&mut self, cancel: Option<&CancelToken>) -> Result<()> {
         let Some(plan) = &mut self.plan else { unreachable!("no plan is loaded") };
         let nodes = std::mem::take(&mut plan.program.nodes);
-        let slots = storages(&plan.wiring.slots, &nodes)?;
+        let mut dying = Dying::among(&plan.replaceable, &plan.program.steps, &nodes);
+        let slots = storages(&plan.wiring.slots, &nodes, std::mem::take(&mut plan.spare))?;
         if !self.scheduler.run(&slots, cancel)? {
             let steps = std::mem::take(&mut plan.program.steps);
             self.load(Program { steps, nodes })?;
             return self.run(cancel);
         }
-        let fetch = |&(step, output): &(usize, Output)| match output {
-            Output::Slot(slot) => Ok(slots[slot].clone()),
-            Output::Fetched { tensor, device } => {
-                self.scheduler.fetch(tensor, nodes[step].dtype, &nodes[step].sizes, device)
+        let room = |&(step, output): &(usize, Output)| match output {
+            Output::Slot(slot) => {
+                if matches!(nodes[step].op, Op::ScanState(_)) {
+                    let old = dying.take_like(step, self.scheduler.backends().len() - 1);
+                    plan.spare.extend(old.map(|old| (slot, old)));
+                }
+                Ok(slots[slot].clone())
             }
+            Output::Fetched { device, .. } => match dying.take_like(step, device) {
+                Some(old) => Ok(old),
+                None => self.scheduler.room_for(nodes[step].dtype, &nodes[step].sizes, device),
+            },
         };
-        let values: Vec<Storage> = plan.wiring.outputs.iter().map(fetch).collect::<Result<_>>()?;
+        // Nothing is overwritten until nothing can fail, so that a failed run can be repeated.
+        let values: Result<Vec<Storage>> = plan.wiring.outputs.iter().map(room).collect();
+        let values = values.inspect_err(|_| plan.spare.clear())?;
+        for (&(_, output), value) in plan.wiring.outputs.iter().zip(&values) {
+            if let Output::Fetched { tensor, .. } = output {
+                self.scheduler.fetch(tensor, value);
+            }
+        }
         (plan.wiring.outputs.iter().zip(values))
             .for_each(|(&(step, _), value)| nodes[step].resolve(value));
         Ok(())
@@ -180,13 +204,21 @@ fn half_of(nodes: usize) -> Result<usize> {
     Some(nodes / 2).filter(|&half| half > 0).ok_or_else(|| Error::Unsupported(reason.into()))
 }
 
-fn storages(slots: &[Slot], nodes: &[Arc<Node>]) -> Result<Vec<Storage>> {
-    let storage = |slot: &Slot| match *slot {
+fn storages(
+    slots: &[Slot],
+    nodes: &[Arc<Node>],
+    spare: Vec<(usize, Storage)>,
+) -> Result<Vec<Storage>> {
+    let mut spare = spare.into_iter().peekable();
+    let storage = |(number, slot): (usize, &Slot)| match *slot {
         Slot::Stored { step } => Ok(nodes[step].value().expect("a stored step has a value")),
         Slot::Repacked { step, repacking } => {
             nodes[step].value().expect("a stored step has a value").repacked(repacking)
         }
-        Slot::Fresh { bytes } => Storage::zeroed(bytes),
+        Slot::Fresh { bytes } => match spare.next_if(|(slot, _)| *slot == number) {
+            Some((_, old)) if old.is_exclusive() => Ok(old),
+            _ => Storage::zeroed(bytes),
+        },
     };
-    slots.iter().map(storage).collect()
+    slots.iter().enumerate().map(storage).collect()
 }

@@ -10,6 +10,7 @@ mod passes;
 mod pinned;
 mod placement;
 mod program;
+mod recycle;
 mod tracking;
 
 pub(crate) use executor::{Executor, Request};

@@ -34,7 +34,7 @@ pub(crate) use pool::{Pooling, Sliding, Windows, pool};
 pub(crate) use reduce::{Reduction, cumsum, reduce};
 pub(crate) use rope::{rope, rope_table};
 pub(crate) use rows::{normalize, softmax};
-pub(crate) use scan::{Known, Recurrence, ScanArgs, read_state, scan, scan_gradients};
+pub(crate) use scan::{Known, Recurrence, ScanArgs, scan, scan_gradients};
 pub(crate) use sort::argsort;
 
 use crate::DType;

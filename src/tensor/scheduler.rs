@@ -230,9 +230,12 @@ impl Evaluation {
 
 #[cfg(test)]
 mod tests {
+    use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
+    use std::time::Duration;
+
     use crate::model::{CausalLm, Model, Session};
     use crate::nn::{KvCache, Module};
-    use crate::{AttentionOptions, Context, DType, Tensor};
+    use crate::{AttentionOptions, Backend, BackendScheduler, Context, DType, Tensor};
 
     /// Keeps state, and keys that a later layer shares.
     #[derive(Module)]
@@ -260,6 +263,46 @@ mod tests {
         fn context_length(&self) -> usize {
             64
         }
+    }
+
+    /// Starts a worker on a thread of this process.
+    fn worker() -> Backend {
+        let port =
+            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
+        let address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, port);
+        std::thread::spawn(move || Backend::serve(&[Backend::cpu(1)?], address));
+        let connect = |_| {
+            std::thread::sleep(Duration::from_millis(100));
+            Backend::connect(&address.to_string()).ok()
+        };
+        (0..600).find_map(connect).expect("the worker starts").remove(0)
+    }
+
+    #[test]
+    fn the_recurrent_ops_keep_their_plan_on_any_device() {
+        [Backend::cpu(1).unwrap(), worker()].iter().for_each(recurrent_ops_keep_their_plan);
+    }
+
+    fn recurrent_ops_keep_their_plan(device: &Backend) {
+        let ctx = Context::new(BackendScheduler::new([device.clone()]).unwrap());
+        let (weight, gate) = (ctx.ones((8, 4)).sent_to(device).unwrap(), ctx.ones((1, 1, 2)));
+        let mut states = [ctx.zeros((1, 3, 8)), ctx.zeros((1, 2, 4, 4)), ctx.zeros((1, 2, 4, 4))];
+        let plans = [(); 8].map(|()| {
+            let y = {
+                let x = ctx.randn((1, 1, 8)).to_device(device);
+                let (x, past) = x.causal_conv1d(&weight, None, &states[0]);
+                let x = x.reshape((1, 1, 2, 4));
+                let (x, delta) = x.gated_delta_rule(&x, &x, &gate, &gate, &states[1]);
+                let (y, selective) =
+                    x.selective_scan(&gate, &gate.flatten(0, 2), &x, &x, &states[2]);
+                states = [past, delta, selective];
+                y
+            };
+            y.to_vec::<f32>().unwrap();
+            assert!(!states.iter().any(Tensor::is_pending));
+            ctx.scheduler().executor().plans_made
+        });
+        assert_eq!(plans[2], plans[7], "{device:?}");
     }
 
     #[test]

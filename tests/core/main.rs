@@ -5,7 +5,7 @@ mod buffers;
 mod cache;
 mod chains;
 mod devices;
-mod held;
+mod kernel_sets;
 mod loops;
 mod memory;
 mod models;

@@ -1,12 +1,18 @@
 //! The causal convolution and the scans, on every kind of device, against f64 arithmetic.
 
-use ggml_torch::{Backend, Context, DType, Tensor};
+use ggml_torch::{Backend, Context, CpuOptions, DType, Kernels, Tensor};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
 use crate::naive::Array;
-use crate::support::{assert_close, every_target, values};
+use crate::support::{assert_close, context, every_target, values};
+
+/// Ours for AVX2 as well, whose vectors leave other remainders.
+fn targets() -> Vec<(Context, Backend)> {
+    let avx2 = Backend::cpu(CpuOptions::new().threads(3).kernels(Kernels::Avx2)).unwrap();
+    every_target().into_iter().chain([(context(&[&avx2]), avx2)]).collect()
+}
 
 /// The values on `device`, in any float type, under a view that has gaps or is transposed.
 fn disguised(x: &Array, (ctx, device): &(Context, Backend), rng: &mut impl Rng) -> Tensor {
@@ -49,7 +55,7 @@ fn check(
 
 #[test]
 fn a_causal_convolution_continues_from_its_state() {
-    for target in every_target() {
+    for target in targets() {
         for seed in 0..40 {
             let rng = &mut Pcg64Mcg::seed_from_u64(seed);
             let [batch, tokens, channels, kernel] =
@@ -99,7 +105,7 @@ fn scan_sizes(rng: &mut impl Rng) -> [usize; 6] {
 
 #[test]
 fn the_gated_delta_rule_continues_from_its_state() {
-    for target in every_target() {
+    for target in targets() {
         for seed in 0..40 {
             let rng = &mut Pcg64Mcg::seed_from_u64(seed);
             let [batch, tokens, groups, heads, dk, dv] = scan_sizes(rng);
@@ -143,7 +149,7 @@ fn the_gated_delta_rule_continues_from_its_state() {
 
 #[test]
 fn the_selective_scan_continues_from_its_state() {
-    for target in every_target() {
+    for target in targets() {
         for seed in 0..40 {
             let rng = &mut Pcg64Mcg::seed_from_u64(seed);
             let [batch, tokens, groups, heads, n, head_dim] = scan_sizes(rng);
@@ -175,6 +181,35 @@ fn the_selective_scan_continues_from_its_state() {
                 rng,
                 || format!("seed {seed} on {:?}", target.1),
             );
+        }
+    }
+}
+
+/// Old states give their memory to new ones, but only once nothing can read them.
+#[test]
+fn a_state_that_is_held_outlives_the_tokens_after_it() {
+    for (ctx, device) in every_target() {
+        // The state is wide enough for one token's results to be passed aside.
+        let resident =
+            |x: Tensor| Some(x.to_device(&device)).inspect(|x| x.eval().unwrap()).unwrap();
+        let (ones, a) = (resident(ctx.ones((1, 1, 1, 8))), resident(ctx.zeros(1)));
+        // Each token adds 32 to the state.
+        let (dt, mut state) = (resident(ctx.full((1, 1, 1), 32.0)), ctx.zeros((1, 1, 8, 8)));
+        let mut held = Vec::new();
+        for token in 1..=24 {
+            let y;
+            (y, state) = ones.selective_scan(&dt, &a, &ones, &ones, &state);
+            assert_eq!(values(&y), [256.0 * token as f32; 8], "{device:?}");
+            match token {
+                4 | 5 => held.push((token, state.clone())),
+                10 => held.push((token, state.transpose(2, 3))),
+                15 => held.push((token, &state * 1.0)),
+                20 => held.push((token, state.requires_grad_(true))),
+                _ => {}
+            }
+        }
+        for (token, state) in held {
+            assert_eq!(values(&state), [32.0 * token as f32; 64], "{device:?}");
         }
     }
 }

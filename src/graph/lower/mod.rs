@@ -62,8 +62,8 @@ struct Lowering<'a> {
     /// The dense tensor of each step so far.
     values: Vec<Option<Handle>>,
     shared: Vec<(Shared, Handle)>,
-    /// For the step of a scan's state, the tensor that has the scan's result too.
-    scans: FxHashMap<usize, Handle>,
+    /// By the step of the scan's state.
+    scans: FxHashMap<usize, recurrent::Results>,
     slots: Vec<Slot>,
     isa: Isa,
     /// Whether the CPU prefers ggml's kernels to ours.

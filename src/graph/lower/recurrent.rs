@@ -1,16 +1,18 @@
 //! Scans, and the causal convolution as ggml's own ops.
 
+use std::sync::{Arc, Mutex};
+
 use bytemuck::cast_slice_mut;
 
 use super::Lowering;
 use super::host::Input;
 use crate::DType::{F32, I32};
-use crate::Result;
-use crate::backend::{Arithmetic, Handle};
+use crate::backend::{Arithmetic, Handle, lock};
 use crate::graph::program::{Edge, Step};
 use crate::graph::{Op, Recurrence};
 use crate::kernels::{self, ScanArgs};
 use crate::layout::Layout;
+use crate::{Error, Result};
 
 // The sizes that every GPU's kernels take. A worker claims to take any, as does CUDA for the first
 // two, and then they abort.
@@ -20,38 +22,59 @@ const SELECTIVE_WIDTHS: [usize; 2] = [128, 256];
 const CONV_CHANNELS: usize = 128;
 const SELECTIVE_ROWS: usize = 16;
 
+/// Results are passed aside while they are at most this share of the state, as in decoding.
+const FEW_RESULTS: usize = 8;
+
+/// Where the kernel that computed a scan's state has left its results.
+#[derive(Clone)]
+pub(super) enum Results {
+    /// At the start of a tensor, before the state.
+    Packed(Handle),
+    /// Outside the graph. A node has one tensor, and so the state need not be copied out of it.
+    Aside(Arc<Mutex<Vec<f32>>>),
+}
+
 impl Lowering<'_> {
     /// The value of [`Op::ScanState`], whose step is `at`.
     pub(super) fn scan_state(&mut self, at: usize, recurrence: Recurrence) -> Result<Handle> {
         let step = &self.steps[at];
-        let (x, values) = (&step.inputs[..], &step.inputs[2].layout);
+        let (x, results) = (&step.inputs[..], step.inputs[2].layout.numel());
         let both = match self.native_scan(recurrence, x)? {
             Some(both) => both,
-            // One token's result is read from the new state, which saves copying that.
-            None if values.sizes[1] == 1 => return Ok(self.host_scan(recurrence, x, 0)),
-            None => self.host_scan(recurrence, x, values.numel()),
+            None if results * FEW_RESULTS > step.numel() => self.host_scan(recurrence, x),
+            None => {
+                let inputs: Vec<Input> = x.iter().map(|edge| self.input(edge)).collect();
+                let aside = bytemuck::try_zeroed_vec(results);
+                let aside = aside.map_err(|()| Error::out_of_host_memory(4 * results))?;
+                let aside = Arc::new(Mutex::new(aside));
+                self.scans.insert(at, Results::Aside(aside.clone()));
+                return Ok(self.kernel(F32, &step.sizes, &inputs, move |cpu, x, state| {
+                    let args = ScanArgs::new(recurrence, x);
+                    kernels::scan(cpu, &args, &mut lock(&aside), cast_slice_mut(state))
+                }));
+            }
         };
-        self.scans.insert(at, both);
-        Ok(self.own_copy(both, Layout { offset: values.numel(), ..Layout::dense(&step.sizes) }))
+        self.scans.insert(at, Results::Packed(both));
+        Ok(self.own_copy(both, Layout { offset: results, ..Layout::dense(&step.sizes) }))
     }
 
     /// The value of [`Op::Scan`], whose step is `at`.
     pub(super) fn scan(&mut self, at: usize, recurrence: Recurrence) -> Result<Handle> {
         let step = &self.steps[at];
-        let (x, after) = (&step.inputs[..6], step.inputs[6].step);
-        let both = match self.scans.get(&after) {
-            Some(&both) => both,
-            None if step.sizes[1] == 1 => {
-                let inputs: Vec<Input> = step.inputs.iter().map(|edge| self.input(edge)).collect();
-                return Ok(self.kernel(F32, &step.sizes, &inputs, move |cpu, x, out| {
-                    let args = ScanArgs::new(recurrence, x);
-                    kernels::read_state(cpu, &args, x[6].dense(), cast_slice_mut(out))
+        let (x, after) = (&step.inputs[..6], &step.inputs[6]);
+        let both = match self.scans.get(&after.step).cloned() {
+            Some(Results::Packed(both)) => both,
+            Some(Results::Aside(aside)) => {
+                let inputs = [self.input(after)];
+                return Ok(self.kernel(F32, &step.sizes, &inputs, move |_, _, out| {
+                    cast_slice_mut(out).copy_from_slice(&lock(&aside));
+                    Ok(())
                 }));
             }
             // The state was evaluated on its own.
             None => match self.native_scan(recurrence, x)? {
                 Some(both) => both,
-                None => self.host_scan(recurrence, x, step.numel()),
+                None => self.host_scan(recurrence, x),
             },
         };
         let is_overwritten = |later: &Step| later.in_place && later.inputs[0].step == at;
@@ -70,12 +93,11 @@ impl Lowering<'_> {
         self.graph.copy(part, F32)
     }
 
-    /// The result, of which `results` elements are all or none, and then the state.
-    fn host_scan(&mut self, recurrence: Recurrence, x: &[Edge], results: usize) -> Handle {
+    /// The result and then the state.
+    fn host_scan(&mut self, recurrence: Recurrence, x: &[Edge]) -> Handle {
         let inputs: Vec<Input> = x.iter().map(|edge| self.input(edge)).collect();
-        let total = [results + x[5].layout.numel()];
-        let sizes = if results == 0 { &x[5].layout.sizes[..] } else { &total };
-        self.kernel(F32, sizes, &inputs, move |cpu, x, out| {
+        let results = x[2].layout.numel();
+        self.kernel(F32, &[results + x[5].layout.numel()], &inputs, move |cpu, x, out| {
             let (y, state) = cast_slice_mut(out).split_at_mut(results);
             kernels::scan(cpu, &ScanArgs::new(recurrence, x), y, state)
         })

@@ -13,6 +13,9 @@ struct Case {
     mask: Option<Operand>,
     bounds: Option<(Vec<i32>, Layout)>,
     soft_cap: Option<f32>,
+    sinks: Option<Vec<f32>>,
+    /// The slopes, and each sequence's origin.
+    alibi: Option<(Vec<f32>, [i64; 2], Layout)>,
 }
 
 const SCALE: f32 = 0.7;
@@ -32,6 +35,12 @@ impl Case {
             mask: None,
             bounds: None,
             soft_cap: [None, None, Some(1.5), Some(50.0)].choose(rng).copied().flatten(),
+            sinks: seed
+                .is_multiple_of(3)
+                .then(|| (0..heads).map(|_| rng.random_range(-4.0..8.0)).collect()),
+            alibi: seed
+                .is_multiple_of(5)
+                .then(|| (alibi_slopes(8.0, heads), [3, -2], Layout::dense(&[batch]))),
         };
         if rng.random_bool(0.4) {
             let mut mask = Operand::random(rng, DType::F32, &[batch, heads, queries, keys], false);
@@ -69,13 +78,17 @@ impl Case {
             layout,
         });
         let mask = self.mask.as_ref().map(Operand::view);
+        let alibi = self.alibi.as_ref().map(|(slopes, origins, layout)| Alibi {
+            slopes,
+            origins: View { data: bytemuck::cast_slice(origins), dtype: DType::I64, layout },
+        });
         AttentionArgs {
             q,
             k,
             v,
             mask,
-            sinks: None,
-            alibi: None,
+            sinks: self.sinks.as_deref(),
+            alibi,
             bounds,
             scale: SCALE,
             soft_cap: self.soft_cap,
@@ -98,10 +111,14 @@ impl Case {
                 let cap = self.soft_cap.map(f64::from);
                 let score = cap.map_or(score, |cap| cap * (score / cap).tanh());
                 let mask = self.mask.as_ref().map_or(0.0, |mask| mask.get(&[b, h, t, key]));
-                (key, (score + mask).exp())
+                let alibi = self.alibi.as_ref().map_or(0.0, |(slopes, origins, _)| {
+                    f64::from(slopes[h]) * (origins[b] + t as i64 - key as i64).abs() as f64
+                });
+                (key, (score + mask + alibi).exp())
             };
             let weights: Vec<_> = (0..v[2]).filter(sees).map(weigh).collect();
-            let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
+            let sink = self.sinks.as_ref().map_or(0.0, |sinks| f64::from(sinks[h]).exp());
+            let total = sink + weights.iter().map(|(_, weight)| weight).sum::<f64>();
             out.extend((0..v[3]).map(|d| {
                 let terms = weights.iter().map(|&(key, w)| w * self.v.get(&[b, key_head, key, d]));
                 terms.sum::<f64>() / if total == 0.0 { 1.0 } else { total }

@@ -66,7 +66,7 @@ fn round_chunk<S: IntSimd, E: Element>(simd: S, from: &[E], to: &mut [f32]) -> b
     let faint = simd.reduce(faint, |a, b| a + b) as usize;
     // Zeros lose nothing, so they count on neither side.
     let zeros = || from.iter().filter(|&&value| value.into() == 0.0).count();
-    let is_faithful = 2 * faint <= from.len() || 2 * faint <= from.len() + zeros();
+    let is_faithful = 2 * faint < from.len() || 2 * faint < from.len() + zeros();
     to[PAIRS] = if is_faithful { scale } else { 0.0 };
     is_faithful
 }

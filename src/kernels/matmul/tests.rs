@@ -262,7 +262,7 @@ fn large_features_do_not_erase_small_ones_in_a_product_with_halves() {
     let rng = &mut rng(7);
     for (round, large) in [2e2, 1e3, 6e4, 1e12, 1e30].into_iter().cycle().take(20).enumerate() {
         let (dtype, period) =
-            (if large > 6e4 { DType::BF16 } else { DType::F16 }, [128, 50, 3][round % 3]);
+            (if large > 6e4 { DType::BF16 } else { DType::F16 }, [128, 50, 2][round % 3]);
         // Each result is one value of the operand that has outliers, so its error is that value's own.
         let mut uneven = |at: usize| match at % 288 % period == 1 && at / 288 % 3 != 1 {
             true => large,

@@ -3,16 +3,15 @@
 //! One pass notes the state at every `sqrt(tokens)`-th token. Each span between two is then run
 //! again, keeping all of its states, and walked backwards.
 
+use std::ops::Range;
+
 use super::{Block, Recurrence, ScanArgs, Token, dots};
 use crate::Result;
-use crate::kernels::reduce::fold;
-use crate::kernels::simd::{Disjoint, Scratch, Simd, try_for_each, with_simd};
+use crate::kernels::simd::{Disjoint, Scratch, Simd, Soft, try_for_each, with_simd};
 use crate::kernels::{Cpu, View};
 
 /// The rows of the state that are walked together, so that a span's states stay in the cache.
 const ROWS: usize = 16;
-/// The partial sums that are kept along a row.
-const CHUNK: usize = 128;
 
 /// The result whose gradient is known. Its rows are contiguous.
 #[derive(Clone, Copy)]
@@ -81,8 +80,8 @@ fn walk<S: Simd>(
             let (before, after) = states[step * len..][..2 * len].split_at_mut(len);
             let (token, errors) =
                 (args.token(block, at), &mut errors[step * block.rows..][..block.rows]);
-            token.errors(simd, args.recurrence, before, errors);
-            token.update(simd, Some(before), after, errors, &mut [0.0; ROWS]);
+            args.prefetch_after(&token);
+            token.step(simd, args.recurrence, Some(before), after, errors, &mut [0.0; ROWS]);
         }
     };
     checkpoints[..len].copy_from_slice(&args.state[args.state_offset(block)..][..len]);
@@ -133,14 +132,35 @@ impl Token<'_> {
         of_state: &mut [f32],
         of_q: &mut [f32],
     ) {
-        let width = self.q.len();
+        let (width, mut scaled) = (self.q.len(), [0.0; ROWS]);
+        scaled.iter_mut().zip(of_y).for_each(|(scaled, of_y)| *scaled = scale * of_y);
+        let (whole, of_y) = (width - width % S::LANES, &scaled[..of_y.len()]);
+        self.undo_read_of(simd, 0..whole, state, of_y, of_state, of_q);
+        self.undo_read_of(Soft::<1>, whole..width, state, of_y, of_state, of_q);
+    }
+
+    /// `columns` are whole vectors.
+    fn undo_read_of<S: Simd>(
+        &self,
+        simd: S,
+        columns: Range<usize>,
+        state: &[f32],
+        of_y: &[f32],
+        of_state: &mut [f32],
+        of_q: &mut [f32],
+    ) {
         simd.run(
             #[inline(always)]
             move || {
-                let rows = state.chunks_exact(width).zip(of_state.chunks_exact_mut(width));
-                for ((row, of_row), of_y) in rows.zip(of_y) {
-                    add_scaled(of_row, scale * of_y, self.q);
-                    add_scaled(of_q, scale * of_y, row);
+                for column in columns.step_by(S::LANES) {
+                    let (q, mut sum) = (simd.read(&self.q[column..]), simd.read(&of_q[column..]));
+                    for (row, &of_y) in of_y.iter().enumerate() {
+                        let (at, of_y) = (row * self.q.len() + column, simd.splat(of_y));
+                        let of_new = simd.fma(of_y, q, simd.read(&of_state[at..]));
+                        simd.write(&mut of_state[at..], of_new);
+                        sum = simd.fma(of_y, simd.read(&state[at..]), sum);
+                    }
+                    simd.write(&mut of_q[column..], sum);
                 }
             },
         );
@@ -156,46 +176,63 @@ impl Token<'_> {
         of_state: &mut [f32],
         shares: &mut Shares<'_>,
     ) {
-        let Self { k, decay, rate, .. } = *self;
-        let (width, mut of_writes) = (k.len(), [0.0; ROWS]);
-        dots(simd, of_state, k, &mut of_writes[..errors.len()]);
-        // The gradient of the decay, before it is summed along the key.
-        let mut of_decay = [0.0; CHUNK];
+        let (width, mut factors) = (self.k.len(), [[0.0; 2]; ROWS]);
+        simd.run(
+            #[inline(always)]
+            || {
+                for (row, of_row) in of_state.chunks_exact(width).enumerate() {
+                    // SAFETY: the row is as long as the key.
+                    let of_write = unsafe { dots::<S, 1>(simd, of_row.as_ptr(), self.k)[0] };
+                    shares.v[row] = self.rate * of_write;
+                    shares.gates[1] += errors[row] * of_write;
+                    let recalls = recurrence == Recurrence::GatedDelta;
+                    factors[row] =
+                        [self.rate * errors[row], if recalls { -shares.v[row] } else { 0.0 }];
+                }
+            },
+        );
+        let (whole, factors) = (width - width % S::LANES, &factors[..errors.len()]);
+        self.undo_update_of(simd, 0..whole, before, factors, of_state, shares);
+        self.undo_update_of(Soft::<1>, whole..width, before, factors, of_state, shares);
+    }
+
+    /// `columns` are whole vectors. A row's `factors` are what was written to it, and the gradient of
+    /// what it recalled.
+    fn undo_update_of<S: Simd>(
+        &self,
+        simd: S,
+        columns: Range<usize>,
+        before: &[f32],
+        factors: &[[f32; 2]],
+        of_state: &mut [f32],
+        shares: &mut Shares<'_>,
+    ) {
         simd.run(
             #[inline(always)]
             move || {
-                let rows = before.chunks_exact(width).zip(of_state.chunks_exact_mut(width));
-                for (at, (row, of_row)) in rows.enumerate() {
-                    let of_error = rate * of_writes[at];
-                    shares.v[at] = of_error;
-                    shares.gates[1] += errors[at] * of_writes[at];
-                    add_scaled(shares.k, rate * errors[at], of_row);
-                    if recurrence == Recurrence::GatedDelta {
-                        add_scaled(shares.k, -of_error * decay, row);
-                        add_scaled(of_row, -of_error, k);
+                let (decay, zero) = (simd.splat(self.decay), simd.zero());
+                let mut of_decay = zero;
+                for column in columns.step_by(S::LANES) {
+                    let k = simd.read(&self.k[column..]);
+                    let (mut by_writing, mut by_recalling) = (simd.read(&shares.k[column..]), zero);
+                    for (row, &[written, of_recalled]) in factors.iter().enumerate() {
+                        let (at, of_recalled) =
+                            (row * self.k.len() + column, simd.splat(of_recalled));
+                        let (old, of_new) = (simd.read(&before[at..]), simd.read(&of_state[at..]));
+                        by_writing = simd.fma(simd.splat(written), of_new, by_writing);
+                        by_recalling = simd.fma(of_recalled, old, by_recalling);
+                        let of_old = simd.mul(simd.fma(of_recalled, k, of_new), decay);
+                        // A gradient that only decays would pass through the slow subnormal numbers.
+                        let size = simd.max(of_old, simd.sub(zero, of_old));
+                        let of_old =
+                            simd.if_less(size, simd.splat(f32::MIN_POSITIVE), zero, of_old);
+                        simd.write(&mut of_state[at..], of_old);
+                        of_decay = simd.fma(of_old, old, of_decay);
                     }
-                    for (of_row, row) in of_row.chunks_mut(CHUNK).zip(row.chunks(CHUNK)) {
-                        for ((of_old, old), sum) in of_row.iter_mut().zip(row).zip(&mut of_decay) {
-                            *of_old = flushed(*of_old * decay);
-                            *sum += *of_old * old;
-                        }
-                    }
+                    simd.write(&mut shares.k[column..], simd.fma(by_recalling, decay, by_writing));
                 }
-                shares.gates[0] += fold(&of_decay, 0.0, |x| x, |a, b| a + b);
+                shares.gates[0] += simd.reduce(of_decay, |a, b| a + b);
             },
         );
-    }
-}
-
-/// A gradient that only decays would pass through the slow subnormal numbers.
-#[inline(always)]
-fn flushed(x: f32) -> f32 {
-    if x.abs() < f32::MIN_POSITIVE { 0.0 } else { x }
-}
-
-#[inline(always)]
-fn add_scaled(sums: &mut [f32], factor: f32, terms: &[f32]) {
-    for (sum, term) in sums.iter_mut().zip(terms) {
-        *sum += factor * term;
     }
 }

@@ -11,14 +11,15 @@ mod backward;
 
 pub(crate) use backward::{Known, scan_gradients};
 
-use super::simd::tiles::{Dots, Rows};
-use super::simd::{Disjoint, Simd, share_out, with_simd};
+use super::simd::{Disjoint, Simd, prefetch_bytes, prefetch_far, share_out, with_simd};
 use super::{Cpu, View};
 use crate::Result;
 use crate::cpu::Workers;
 
 /// The rows of the state that one task takes.
 const ROWS: usize = 32;
+/// How many bytes ahead a state that comes from memory is fetched.
+const AHEAD: usize = 4096;
 /// Less work than this, in elements of the state times tokens, is not worth another thread.
 const SMALL_JOB: usize = 1 << 13;
 
@@ -90,6 +91,7 @@ impl<'a> ScanArgs<'a> {
         head / (self.heads / self.k.layout.sizes[2])
     }
 
+    #[inline(always)]
     fn token(&self, Block { sequence, head, first, rows }: Block, token: usize) -> Token<'a> {
         let [decay, rate] =
             [self.decay, self.rate].map(|x| x.floats_at(&[sequence, token, head], 1)[0]);
@@ -105,6 +107,14 @@ impl<'a> ScanArgs<'a> {
         let group = [sequence, token, self.group_of(head)];
         let [q, k] = [self.q, self.k].map(|x| x.floats_at(&group, self.key_dim));
         Token { q, k, v: self.v.floats_at(&[sequence, token, head, first], rows), decay, rate }
+    }
+
+    /// Fetches the vectors of the next token, which are too far away for the processor to foresee.
+    #[inline(always)]
+    fn prefetch_after(&self, token: &Token<'_>) {
+        for (x, row) in [(self.q, token.q), (self.k, token.k), (self.v, token.v)] {
+            prefetch_bytes(row.as_ptr().wrapping_add(x.layout.strides[1]), size_of_val(row));
+        }
     }
 
     /// Where `block` starts in the state.
@@ -133,8 +143,7 @@ impl<'a> ScanArgs<'a> {
     }
 }
 
-/// Writes the state after the last token, and the dense `[batch, tokens, heads, value_dim]` result
-/// unless `y` is empty.
+/// Writes the state after the last token, and the dense `[batch, tokens, heads, value_dim]` result.
 pub(crate) fn scan(
     cpu: Cpu<'_>,
     args: &ScanArgs<'_>,
@@ -144,24 +153,6 @@ pub(crate) fn scan(
     with_simd!(cpu.isa, |simd| forward(simd, cpu.workers, args, y, state))
 }
 
-/// The result for a single token, from the state `after` it.
-pub(crate) fn read_state(
-    cpu: Cpu<'_>,
-    args: &ScanArgs<'_>,
-    after: &[f32],
-    y: &mut [f32],
-) -> Result<()> {
-    let (y, scale) = (Disjoint::new(y), args.query_scale());
-    args.for_each_block(cpu.workers, &|block| {
-        let at = args.head_number(block, 0) * args.value_dim + block.first;
-        // SAFETY: blocks have different rows.
-        let y = unsafe { y.slice(at, block.rows) };
-        let q = args.q.floats_at(&[block.sequence, 0, args.group_of(block.head)], args.key_dim);
-        with_simd!(cpu.isa, |simd| dots(simd, &after[args.state_offset(block)..], q, y));
-        y.iter_mut().for_each(|y| *y *= scale);
-    })
-}
-
 fn forward<S: Simd>(
     simd: S,
     workers: &Workers,
@@ -169,60 +160,65 @@ fn forward<S: Simd>(
     y: &mut [f32],
     after: &mut [f32],
 ) -> Result<()> {
-    let (wants_y, scale) = (!y.is_empty(), args.query_scale());
-    let (y, after) = (Disjoint::new(y), Disjoint::new(after));
+    let (y, after, scale) = (Disjoint::new(y), Disjoint::new(after), args.query_scale());
     args.for_each_block(workers, &|block| {
         let (offset, len) = (args.state_offset(block), block.rows * args.key_dim);
         // SAFETY: blocks have different rows.
         let state = unsafe { after.slice(offset, len) };
-        let (mut errors, mut read) = ([0.0; ROWS], [0.0; ROWS]);
+        let errors = &mut [0.0; ROWS][..block.rows];
         for at in 0..args.tokens {
             let token = args.token(block, at);
+            args.prefetch_after(&token);
             let before = (at == 0).then(|| &args.state[offset..][..len]);
-            let errors = &mut errors[..block.rows];
-            token.errors(simd, args.recurrence, before.unwrap_or(state), errors);
-            token.update(simd, before, state, errors, &mut read);
-            if wants_y {
-                let at = args.head_number(block, at) * args.value_dim + block.first;
-                // SAFETY: as above.
-                let y = unsafe { y.slice(at, block.rows) };
-                y.iter_mut().zip(&read).for_each(|(y, read)| *y = read * scale);
-            }
+            let start = args.head_number(block, at) * args.value_dim + block.first;
+            // SAFETY: as above.
+            let y = unsafe { y.slice(start, block.rows) };
+            token.step(simd, args.recurrence, before, state, errors, y);
+            y.iter_mut().for_each(|y| *y *= scale);
         }
     })
 }
 
-/// The product of `vector` with as many rows of `state` as `out` has elements.
-fn dots<S: Simd>(simd: S, state: &[f32], vector: &[f32], out: &mut [f32]) {
-    let depth = vector.len();
-    let (a, b) = (Rows::new(vector, depth), Rows::new(state, depth));
-    Dots { a, b, rows: 1, columns: out.len(), depth, ahead: 0 }.write(simd, out, 0);
+/// The products of `vector` with the `H` rows that start at `rows`.
+///
+/// # Safety
+/// `rows` must hold `H` rows as long as `vector`.
+#[inline(always)]
+unsafe fn dots<S: Simd, const H: usize>(simd: S, rows: *const f32, vector: &[f32]) -> [f32; 4] {
+    let (width, mut sums) = (vector.len(), [simd.zero(); 4]);
+    // SAFETY: the caller vouches for the extent.
+    unsafe {
+        for at in (0..width / S::LANES).map(|number| number * S::LANES) {
+            let factors = simd.load(vector.as_ptr().add(at));
+            for row in 0..H {
+                sums[row] = simd.fma(simd.load(rows.add(row * width + at)), factors, sums[row]);
+            }
+        }
+        let mut sums = simd.sums(sums);
+        for at in width - width % S::LANES..width {
+            for row in 0..H {
+                sums[row] += *rows.add(row * width + at) * vector[at];
+            }
+        }
+        sums
+    }
 }
 
 impl Token<'_> {
-    /// What is written to each row, before the rate: the value, less what the state recalls of it.
-    fn errors<S: Simd>(&self, simd: S, recurrence: Recurrence, state: &[f32], out: &mut [f32]) {
-        match recurrence {
-            Recurrence::GatedDelta => {
-                dots(simd, state, self.k, out);
-                out.iter_mut().zip(self.v).for_each(|(out, v)| *out = v - self.decay * *out);
-            }
-            Recurrence::Selective => out.copy_from_slice(self.v),
-        }
-    }
-
-    /// Steps `state` on from `before`, or from itself, and multiplies each new row by the query.
-    fn update<S: Simd>(
+    /// Steps `state` on from `before`, or from itself, and writes each new row times the query to
+    /// `read`. A row's error is its value, less what the state recalls of it under the delta rule.
+    fn step<S: Simd>(
         &self,
         simd: S,
+        recurrence: Recurrence,
         before: Option<&[f32]>,
         state: &mut [f32],
-        errors: &[f32],
+        errors: &mut [f32],
         read: &mut [f32],
     ) {
-        let (rows, width) = (errors.len(), self.k.len());
+        let (rows, width) = (self.v.len(), self.k.len());
         assert!(state.len() == rows * width && before.is_none_or(|old| old.len() == state.len()));
-        assert!(self.q.len() == width);
+        assert!(self.q.len() == width && errors.len() == rows && read.len() >= rows);
         let to = state.as_mut_ptr();
         let from = before.map_or(to.cast_const(), <[f32]>::as_ptr);
         simd.run(
@@ -230,13 +226,39 @@ impl Token<'_> {
             // SAFETY: both states have `rows` rows of `width`, as was checked above.
             move || unsafe {
                 let whole = rows - rows % 4;
+                // What an error waits for is computed a step early, beside the update before.
+                let mut recalled = [0.0; 4];
+                let recalls = recurrence == Recurrence::GatedDelta;
+                if recalls && whole > 0 {
+                    recalled = dots::<S, 4>(simd, from, self.k);
+                }
                 for row in (0..whole).step_by(4) {
                     let (from, to) = (from.add(row * width), to.add(row * width));
-                    let sums = self.update_rows::<S, 4>(simd, from, to, &errors[row..]);
+                    if before.is_some() {
+                        // The processor does not follow four rows that are read side by side.
+                        for line in (0..4 * width).step_by(16) {
+                            prefetch_far(from.wrapping_add(line), AHEAD);
+                            prefetch_far(to.wrapping_add(line).cast_const(), AHEAD);
+                        }
+                    }
+                    let (errors, v) = (&mut errors[row..][..4], &self.v[row..][..4]);
+                    for at in 0..4 {
+                        errors[at] = v[at] - if recalls { self.decay * recalled[at] } else { 0.0 };
+                    }
+                    if recalls && row + 4 < whole {
+                        recalled = dots::<S, 4>(simd, from.add(4 * width), self.k);
+                    }
+                    let sums = self.update_rows::<S, 4>(simd, from, to, errors);
                     read[row..][..4].copy_from_slice(&sums);
                 }
                 for row in whole..rows {
                     let (from, to) = (from.add(row * width), to.add(row * width));
+                    let recalled = if recalls {
+                        self.decay * dots::<S, 1>(simd, from, self.k)[0]
+                    } else {
+                        0.0
+                    };
+                    errors[row] = self.v[row] - recalled;
                     read[row] = self.update_rows::<S, 1>(simd, from, to, &errors[row..])[0];
                 }
             },
