@@ -9,10 +9,35 @@ use ggml_torch::{AttentionOptions, Context, DType, Error, Result, Tensor, no_gra
 
 use crate::support::{alone, context, every_target, values};
 
-fn megabytes(field: &str) -> u64 {
+fn kilobytes(field: &str) -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.trim_matches([':', ' ', '\t', 'k', 'B']).parse::<u64>().unwrap() / 1024
+    line.trim_matches([':', ' ', '\t', 'k', 'B']).parse().unwrap()
+}
+
+fn megabytes(field: &str) -> u64 {
+    kilobytes(field) / 1024
+}
+
+#[test]
+fn rounds_of_generate_and_reset_do_not_grow_memory() {
+    if !alone("memory::rounds_of_generate_and_reset_do_not_grow_memory") {
+        return;
+    }
+    let model = Model::open(&Context::cpu().unwrap(), "tests/data/generation/model.gguf").unwrap();
+    let (mut session, options) =
+        (Session::new(&model), GenerateOptions::new().ignore_eos(true).max_tokens(8));
+    let mut after = |rounds: u32| {
+        for round in 0..rounds {
+            let prompt: Vec<u32> = (0..=round % 20).collect();
+            assert_eq!(session.generate(&prompt, &options).unwrap().count(), 8);
+            session.reset();
+        }
+        // The pages of code that happen to be loaded are left out.
+        kilobytes("RssAnon") as f64
+    };
+    let (warm, last) = (after(60), after(200));
+    assert!(last <= warm * 1.05, "{warm} kB grew to {last} kB");
 }
 
 /// 256 kB of the number `step`.

@@ -64,7 +64,8 @@ pub fn in_own_process(test: &str) -> Option<Command> {
 /// Whether no other test shares this process. If one may, this runs the test in one of its own.
 pub fn alone(test: &str) -> bool {
     let Some(mut command) = in_own_process(test) else { return true };
-    let output = command.output().unwrap();
+    // glibc's cache of small blocks scatters them, so that the heap creeps for a while.
+    let output = command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0").output().unwrap();
     let [out, error] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
     assert!(out.contains("ok. 1 passed"), "{}\n{out}\n{error}", output.status);
     false
