@@ -27,3 +27,11 @@ pub(crate) fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
 pub(crate) fn probe(bytes: usize) -> Result<()> {
     with_capacity::<u8>(bytes).map(|room| drop(std::hint::black_box(room)))
 }
+
+/// Fails unless memory is left for the small allocations that have no check.
+pub(crate) fn check_headroom() -> Result<()> {
+    const HEADROOM: usize = 16 << 20;
+    // Unlike the heap's, a mapping that is never touched leaves no trace.
+    let mapping = memmap2::MmapMut::map_anon(HEADROOM);
+    mapping.map(drop).map_err(|_| Error::out_of_host_memory(HEADROOM))
+}

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use ggml_torch_sys as sys;
 
 use super::{Backend, Bytes, Storage};
-use crate::{Error, Result};
+use crate::{Error, Result, fallible};
 
 /// A cache line, and a multiple of what ggml asks of a host buffer.
 pub(super) const HOST_ALIGNMENT: usize = 64;
@@ -97,16 +97,14 @@ impl Buffer {
     }
 }
 
-/// Whether memory is left, after `size` more bytes of values, for the small allocations that have
-/// no check. Many tensors must end in an error just as one large one does.
+/// Whether there is headroom after `size` more bytes of values. Many small tensors must end in an
+/// error just as one large one does.
 fn has_headroom(size: usize) -> bool {
-    const HEADROOM: usize = 16 << 20;
     /// Steady work never asks the system, and growth asks once for so many bytes.
     const STEP: usize = 4 << 20;
     static PROVEN: AtomicUsize = AtomicUsize::new(0);
     let (total, proven) = (Storage::live_bytes().saturating_add(size), PROVEN.load(Relaxed));
-    // Unlike the heap's, a mapping that is never touched leaves no trace.
-    let is_free = total <= proven || memmap2::MmapMut::map_anon(HEADROOM).is_ok();
+    let is_free = total <= proven || fallible::check_headroom().is_ok();
     if is_free && total > proven {
         PROVEN.store(total + STEP, Relaxed);
     }

@@ -58,8 +58,6 @@ pub(crate) struct Graph {
     pub(super) workers: Arc<Workers>,
     /// Roughly the arithmetic that ggml's own CPU kernels will do.
     pub(super) ggml_cpu_work: usize,
-    /// At least the scratch memory that those kernels will allocate.
-    pub(super) ggml_cpu_scratch: usize,
     pub(super) slots: usize,
     pub(super) labels: super::stopwatch::Labels,
     /// Where new ops are placed, if that device can run them.
@@ -118,7 +116,6 @@ impl Graph {
             run: Arc::default(),
             workers,
             ggml_cpu_work: 0,
-            ggml_cpu_scratch: 0,
             slots: 0,
             labels: Default::default(),
         }

@@ -168,7 +168,7 @@ impl Graph {
             }
             product
         });
-        self.count_products(product, k, x)
+        self.count_products(product, k)
     }
 
     /// Like `matmul`, with the matrix for each row chosen by `ids`, which must all be in range.
@@ -184,7 +184,7 @@ impl Graph {
         let product = self.add(F32, |graph, context| unsafe {
             sys::ggml_mul_mat_id(context, graph.raw(experts), graph.raw(x), graph.raw(ids))
         });
-        self.count_products(product, k, x)
+        self.count_products(product, k)
     }
 
     /// Rows of each matrix of `table`, as F32. `indices` must all be in range.
@@ -293,7 +293,7 @@ impl Graph {
         };
         let mixed =
             self.supports(self.device, raw).then(|| self.record(raw, F32, None, self.device))?;
-        Some(self.count_products(mixed, keys, q))
+        Some(self.count_products(mixed, keys))
     }
 
     /// Convolves each row of `[kernel - 1 + tokens, channels, batch]` with its row of `weight`, giving
@@ -386,12 +386,11 @@ impl Graph {
         node
     }
 
-    /// Counts `terms` products for each element of `node`, and the copy of `x` that ggml makes.
-    fn count_products(&mut self, node: Handle, terms: i64, x: Handle) -> Handle {
+    /// Counts `terms` products for each element of `node`.
+    fn count_products(&mut self, node: Handle, terms: i64) -> Handle {
         if self.device_of(node) == self.cpu() {
             let products = self.numel(node).saturating_mul(terms as usize);
             self.ggml_cpu_work = self.ggml_cpu_work.saturating_add(products / 4);
-            self.ggml_cpu_scratch = self.ggml_cpu_scratch.max(self.numel(x) * size_of::<f32>());
         }
         node
     }

@@ -9,7 +9,7 @@ use ggml_torch_sys as sys;
 use super::cpu::CpuState;
 use super::custom::{Stop, should_stop};
 use super::device::Busy;
-use super::memory::{DeviceLoad, Footprint, Lifetimes, Slack, Workspace};
+use super::memory::{DeviceLoad, Footprint, Lifetimes, Slack, Workspace, unchecked_bytes};
 use super::stopwatch::Stopwatch;
 use super::storage::header;
 use super::{Backend, CancelToken, Graph, GraphInfo, Handle, Storage, lock};
@@ -22,8 +22,6 @@ const MAX_BACKENDS: usize = 16;
 const THREADED_WORK: usize = 1 << 18;
 /// What ggml's scheduler reserves for each tensor that it has room for.
 const BYTES_PER_TENSOR: usize = 22 << 10;
-/// A bound on the scratch memory of one thread of ggml's kernels.
-const SCRATCH_PER_THREAD: usize = 4 << 20;
 
 /// ggml's scheduler and the one graph that it has loaded.
 pub(crate) struct Scheduler {
@@ -136,9 +134,7 @@ impl Scheduler {
                 what: "the intermediate values of a graph".into(),
             });
         }
-        if graph.ggml_cpu_scratch > 0 {
-            fallible::probe(graph.ggml_cpu_scratch + self.workers.threads() * SCRATCH_PER_THREAD)?;
-        }
+        fallible::probe(unchecked_bytes(&graph, &lifetimes))?;
         let room = self.raw.as_ref().map_or(0, |raw| raw.capacity);
         let held = Footprint { bytes: self.memory().sum(), tensors: room };
         self.slack.note_graph(Footprint { bytes, tensors: graph.entries.len() }, held);

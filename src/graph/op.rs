@@ -62,7 +62,7 @@ pub(crate) enum Op {
     },
     /// Of a base with the node's sizes and dtype, an index, and a source with the index's sizes.
     ///
-    /// The source may be F32 for a base of 16-bit floats. Only F32 and I64 can be added to.
+    /// The source may be F32 for a base of 16-bit floats. Only F32 and integers can be added to.
     Scatter {
         dim: usize,
         add: bool,

@@ -109,7 +109,7 @@ fn pick<T: Copy>(row: &[T], indices: &[i64], out: &mut [T]) -> Option<()> {
 
 /// PyTorch's `scatter` or `scatter_add` into the dense `out`. Of repeated indices the last wins.
 ///
-/// `source` has `dtype`, or is F32 for a 16-bit float `dtype`. Only F32 and I64 can be added to.
+/// `source` has `dtype`, or is F32 for a 16-bit float `dtype`. Only F32 and integers can be added to.
 pub(crate) fn scatter(
     [index, source]: [View<'_>; 2],
     dim: usize,
@@ -143,6 +143,7 @@ pub(crate) fn scatter(
     }
     match dtype {
         DType::F32 if add => write!(f32, f32, |values| values, |old, new| old + new),
+        DType::I32 if add => write!(i32, i32, |values| values, i32::wrapping_add),
         DType::I64 if add => write!(i64, i64, |values| values, i64::wrapping_add),
         _ if source.dtype != dtype => {
             let mut halves = Vec::<u16>::new();

@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::{Context, Tensor};
+use super::{Context, Tensor, must};
 use crate::backend::{Storage, lock};
+use crate::fallible;
 use crate::graph::{NODE_BYTES, Node, Operand, Unread, unread_values};
 
 /// The growth at which watching starts.
@@ -20,6 +21,9 @@ const CHECK_BYTES: usize = 8 << 20;
 const MOST_PINNED_BYTES: usize = 16 << 20;
 /// Watching ends after so many evaluations in a row that left no new work unread.
 const QUIET_EVALUATIONS: usize = 32;
+/// Ops that gradients flow through stay, so recording alone can use up all memory. It is a prime,
+/// since a loop's constants take serials too.
+const NODES_PER_HEADROOM_CHECK: u64 = 1021;
 
 pub(super) struct Backlog {
     /// Growth is measured from the fewest bytes that values have taken since the last check,
@@ -93,6 +97,7 @@ fn still_pending(node: &Weak<Node>) -> Option<Arc<Node>> {
 impl Context {
     /// The tensor of an op that was just recorded. Older ones may be evaluated on the way.
     #[inline]
+    #[track_caller]
     pub(super) fn recorded(&self, view: Operand) -> Tensor {
         let growth = self.backlog().growth(&view.node);
         if growth >= self.backlog().watch_from.load(Relaxed) {
@@ -102,7 +107,11 @@ impl Context {
     }
 
     #[inline(never)]
+    #[track_caller]
     fn watch(&self, node: &Arc<Node>, growth: usize) {
+        if node.serial.is_multiple_of(NODES_PER_HEADROOM_CHECK) {
+            must(fallible::check_headroom());
+        }
         let (backlog, mut due) = (self.backlog(), Vec::new());
         backlog.watch_from.store(0, Relaxed);
         let mut watched = lock(&backlog.watched);

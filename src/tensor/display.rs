@@ -9,6 +9,8 @@ use crate::{DType, Error, Result};
 const MOST_ELEMENTS: usize = 1000;
 /// Only very many dimensions leave more than this after cutting.
 const MOST_CELLS: usize = 1 << 20;
+/// Printing takes a call for each dimension.
+const MOST_DIMS: usize = 1000;
 const EDGE: usize = 3;
 const LINE_WIDTH: usize = 80;
 const PREFIX: &str = "tensor(";
@@ -60,7 +62,7 @@ impl Grid {
                 dim,
             );
         }
-        if shown.numel() > MOST_CELLS {
+        if shown.numel() > MOST_CELLS || shown.dim() > MOST_DIMS {
             let sizes = tensor.sizes();
             return Err(Error::Unsupported(format!("shape {sizes:?} has too many edges to print")));
         }

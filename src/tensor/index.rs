@@ -216,7 +216,8 @@ impl Tensor {
             return self.clone();
         }
         self.check_indices(op, dim, index);
-        let target = if add { self.to(working_dtype(dtype)) } else { self.clone() };
+        let is_widened = add && dtype != DType::I32;
+        let target = if is_widened { self.to(working_dtype(dtype)) } else { self.clone() };
         let is_converted_on_the_way = dtype.is_floating_point() && source.dtype() == DType::F32;
         let source =
             if is_converted_on_the_way { source.clone() } else { source.to(target.dtype()) };

@@ -66,6 +66,7 @@ impl RopeConfig {
             "RopeConfig: cannot pair an odd number of elements, {dims}"
         );
         assert!(base > 0.0, "RopeConfig: the base is {base}, but must be positive");
+        super::must(crate::fallible::probe(dims.saturating_mul(size_of::<f32>())));
         let frequencies =
             (0..dims).step_by(2).map(|i| base.powf(i as f32 / dims as f32).recip()).collect();
         Self {

@@ -1,6 +1,6 @@
 //! Loops as a PyTorch user writes them, whose time and memory must follow the job.
 
-use ggml_torch::{Context, Error, Tensor, s};
+use ggml_torch::{Context, DType, Error, Tensor, s};
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
@@ -91,6 +91,30 @@ fn writes_in_a_loop_take_no_memory_but_that_of_their_target() {
         assert!(working_memory(ctx) < bytes * 3 / 2);
         assert_eq!(values(&before), expected);
     }
+}
+
+#[test]
+fn gradients_of_writes_and_sums_of_integers_copy_no_target_either() {
+    const STEPS: usize = 100;
+    let (ctx, bytes) = (context(&[]), 4 * STEPS * 4096);
+    let mut counts = ctx.new_tensor(DType::I32, (STEPS, 4096));
+    for step in 0..STEPS {
+        counts = counts.index_add(0, &ctx.arange(step / 2..step / 2 + 1), &ctx.full((1, 4096), 1));
+    }
+    counts.eval().unwrap();
+    assert!(counts.dtype() == DType::I32 && working_memory(&ctx) < bytes * 3 / 2);
+    assert_eq!(values(&counts.select(1, 7)), [[2.0; STEPS / 2], [0.0; STEPS / 2]].concat());
+
+    let ctx = context(&[]);
+    let (mut out, row) = (ctx.zeros((STEPS, 4096)), ctx.ones(4096).requires_grad_(true));
+    for step in 0..STEPS {
+        out = out.index_put(s![step], &row * step as f32);
+    }
+    let grads = out.sum(..).backward().unwrap();
+    drop(out);
+    assert_eq!(values(&grads[&row]), [(STEPS * (STEPS - 1) / 2) as f32; 4096]);
+    // The parts of the gradient take as much as the target, and a copy would take a third share.
+    assert!(working_memory(&ctx) < bytes * 5 / 2, "{}", working_memory(&ctx));
 }
 
 #[test]

@@ -5,7 +5,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 
 use ggml_torch::model::{GenerateOptions, Model, Session};
-use ggml_torch::{AttentionOptions, Context, DType, Error, Result, Tensor, no_grad, s};
+use ggml_torch::nn::{Forward, KvCache, MixtureOfExperts};
+use ggml_torch::{
+    AttentionOptions, Backend, Context, CpuOptions, DType, Error, Kernels, Pairing, Result,
+    RopeConfig, Tensor, no_grad, s,
+};
 
 use crate::support::{alone, context, every_target, values};
 
@@ -153,6 +157,18 @@ fn sizes_beyond_memory_are_errors() {
                     all.push((ctx.tensor(&[1.0; 500], 500)?, vec![0u8; 1000]));
                 }
             }),
+            ("rope", &|| {
+                ctx.zeros(RopeConfig::new(Pairing::Halves, HUGE, 1e4).frequencies().len()).eval()
+            }),
+            ("a cache's layers", &|| KvCache::new().layer(HUGE).state(0).unwrap().eval()),
+            ("a cache's rows", &|| {
+                let x = ctx.ones((HUGE, 1, 1, 8));
+                KvCache::new().layer(0).attend(&x, &x, &x).eval()
+            }),
+            ("attention's gradients", &|| {
+                let x = ctx.ones((1, 1, HUGE, 1)).requires_grad_(true);
+                x.flash_attention(&x, &x, &AttentionOptions::new()).sum(..).backward().map(drop)
+            }),
             ("quantizing", &|| ctx.zeros((HUGE / 32, 32)).to(DType::Q8_0).eval()),
         ]);
         let wide = ctx.arange(40_000).expand((2, 40_000)).cumsum(0).select(0, 1);
@@ -178,4 +194,21 @@ fn more_sequences_than_fit_in_memory_are_errors() {
         ("too many to cache", &|| batch_of(20_000)),
     ]);
     batch_of(2).unwrap();
+}
+
+#[test]
+fn scratch_memory_and_records_of_ops_beyond_memory_are_errors() {
+    if !alone("memory::scratch_memory_and_records_of_ops_beyond_memory_are_errors") {
+        return;
+    }
+    let cpu = Backend::cpu(CpuOptions::new().threads(8).kernels(Kernels::Ggml)).unwrap();
+    let ctx = context(&[&cpu]);
+    limit_memory();
+    assert_out_of_memory(&[
+        ("a row for each thread", &|| ctx.zeros(16 << 20).softmax(0).eval()),
+        ("a list for each expert", &|| {
+            MixtureOfExperts::new(&ctx, 4, 4, 512, 16).forward(&ctx.ones((1, 6000, 4))).eval()
+        }),
+        ("ops", &|| (0..1 << 30).fold(ctx.ones(1).requires_grad_(true), |x, _| x.sin()).eval()),
+    ]);
 }

@@ -5,10 +5,12 @@
 
 mod crowding;
 mod lifetimes;
+mod scratch;
 mod slack;
 mod workspace;
 
 pub(super) use crowding::DeviceLoad;
 pub(super) use lifetimes::Lifetimes;
+pub(super) use scratch::unchecked_bytes;
 pub(super) use slack::{Footprint, Slack};
 pub(super) use workspace::Workspace;

@@ -89,7 +89,7 @@ impl Lowering<'_> {
             Ok(())
         });
         let distances = self.early_if_given(origins, distances);
-        let slopes = kernels::alibi_slopes(max_bias, heads);
+        let slopes = kernels::alibi_slopes(max_bias, heads)?;
         let slopes = self.graph.constant(F32, &[heads, 1, 1], &slopes)?;
         let distances = self.graph.repeat(distances, &sizes);
         Ok(self.graph.arithmetic(Arithmetic::Mul, distances, slopes))

@@ -156,8 +156,10 @@ fn run(
         }
         Op::Attention(options @ Attention { scale, soft_cap, .. }) => {
             let Terms { mask, sinks, origins, bounds } = options.terms(x);
-            let slopes =
-                options.alibi.map(|most| kernels::alibi_slopes(most, x[0].layout.sizes[1]));
+            let slopes = options
+                .alibi
+                .map(|most| kernels::alibi_slopes(most, x[0].layout.sizes[1]))
+                .transpose()?;
             let args = AttentionArgs {
                 q: x[0],
                 k: x[1],

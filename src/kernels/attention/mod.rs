@@ -47,12 +47,12 @@ pub(crate) struct Alibi<'a> {
 }
 
 /// The negative slope of each head, of which the shallowest is `-2^-max_bias`.
-pub(crate) fn alibi_slopes(max_bias: f32, heads: usize) -> Vec<f32> {
+pub(crate) fn alibi_slopes(max_bias: f32, heads: usize) -> Result<Vec<f32>> {
     // Past the largest power of two, heads take the slopes that lie between the earlier ones.
     let whole = 1 << heads.ilog2();
     let step =
         |head: usize| if head < whole { head as f32 + 1.0 } else { (head - whole) as f32 + 0.5 };
-    (0..heads).map(|head| -(-max_bias * step(head) / whole as f32).exp2()).collect()
+    crate::fallible::collect((0..heads).map(|head| -(-max_bias * step(head) / whole as f32).exp2()))
 }
 
 /// Writes the dense `[B, T, H, Dv]` result. A query that sees no key gives zeros.

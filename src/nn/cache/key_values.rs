@@ -66,6 +66,8 @@ impl KeyValues {
         if self.len() == 0 && !self.holds_the_like_of(new) {
             let empty =
                 |x: &&Tensor| x.context().new_tensor(self.dtype, (batch, x.size(1), 0, x.size(3)));
+            // The rows, and the few lists with a number for each.
+            crate::tensor::must(crate::fallible::probe(batch * 4 * size_of::<Row>()));
             (self.tensors, self.rows) =
                 (new.iter().map(empty).collect(), vec![Row::default(); batch]);
         }

@@ -50,6 +50,8 @@ impl KvCache {
     pub fn layer(&mut self, index: usize) -> &mut LayerCache {
         if index >= self.layers.len() {
             let unused = LayerCache::new(KeyValues::new(self.dtype, self.inputs.clone()));
+            let more = (index - self.layers.len()).saturating_add(1);
+            crate::tensor::must(crate::fallible::reserve(&mut self.layers, more));
             self.layers.resize(index + 1, unused);
         }
         &mut self.layers[index]

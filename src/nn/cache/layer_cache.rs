@@ -115,6 +115,8 @@ impl LayerCache {
     pub fn set_state(&mut self, slot: usize, state: Tensor) {
         assert!(state.dim() > 0, "set_state: the first dimension is the batch, but there is none");
         if slot >= self.states.len() {
+            let more = (slot - self.states.len()).saturating_add(1);
+            crate::tensor::must(crate::fallible::reserve(&mut self.states, more));
             self.states.resize(slot + 1, None);
         }
         // The end of a prompt's activations would keep all of them alive.

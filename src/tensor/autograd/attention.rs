@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::graph::{Attention, Terms, alibi_slopes};
-use crate::{Result, Tensor, keepdim};
+use crate::{Result, Tensor, fallible, keepdim};
 
 /// The most scores that exist at once, unless a single query has more.
 const SCORES: usize = 1 << 22;
@@ -36,7 +36,7 @@ pub(super) fn gradients(
 
     let runs = runs(terms.bounds, [batch, heads, queries, keys])?;
     // No run from this one on sees an earlier key.
-    let mut floors = Vec::from_iter(runs.iter().map(|run| run.keys.start).chain([keys]));
+    let mut floors = fallible::collect(runs.iter().map(|run| run.keys.start).chain([keys]))?;
     (0..runs.len()).rev().for_each(|at| floors[at] = floors[at].min(floors[at + 1]));
     for (run, &floor) in runs.iter().zip(&floors) {
         let [k, v] = [&k, &v].map(|x| part(x, 2, &run.keys));
@@ -90,6 +90,7 @@ fn runs(bounds: Option<&Tensor>, [batch, heads, queries, keys]: [usize; 4]) -> R
     while start < queries {
         let most = longest.min(queries - start);
         let len = (SCORES / (batch * heads * seen_by(start..start + most).len())).clamp(1, most);
+        fallible::reserve(&mut runs, 1)?;
         runs.push(Run { queries: start..start + len, keys: seen_by(start..start + len) });
         start += len;
     }
@@ -107,7 +108,7 @@ fn bias(
     let mut bias =
         terms.mask.map(|mask| part(&part(mask, 2, &run.queries), 3, &run.keys).distinct());
     if let Some((max_bias, origins)) = options.alibi.zip(terms.origins) {
-        let slopes = origins.context.tensor(&alibi_slopes(max_bias, heads), (heads, 1, 1))?;
+        let slopes = origins.context.tensor(&alibi_slopes(max_bias, heads)?, (heads, 1, 1))?;
         let positions =
             origins.distinct().reshape((-1, 1, 1, 1)) + numbers(origins, &run.queries).unsqueeze(1);
         let alibi = (positions - numbers(origins, &run.keys)).abs() * slopes;

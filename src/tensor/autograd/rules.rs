@@ -33,8 +33,10 @@ pub(super) fn gradients(y: &Tensor, x: &[Tensor], g: &Tensor) -> Result<Vec<Opti
             first(g.context.repeated_zero(x[0].sizes()).put("backward", dim, &x[1], g, true))
         }
         Op::Scatter { dim, add } => {
+            // Read first, so that the write can take over the memory of `g`.
+            let source = g.gather(dim, &x[1]);
             let base = if add { g.clone() } else { g.scatter(dim, &x[1], 0.0) };
-            vec![Some(base), None, Some(g.gather(dim, &x[1]))]
+            vec![Some(base), None, Some(source)]
         }
         Op::Concat { dim } => {
             let sizes = Vec::from_iter(x.iter().map(|part| part.size(dim)));
