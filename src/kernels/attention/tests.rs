@@ -40,7 +40,7 @@ impl Case {
                 .then(|| (0..heads).map(|_| rng.random_range(-4.0..8.0)).collect()),
             alibi: seed
                 .is_multiple_of(5)
-                .then(|| (alibi_slopes(8.0, heads), [3, -2], Layout::dense(&[batch]))),
+                .then(|| (alibi_slopes(8.0, heads).unwrap(), [3, -2], Layout::dense(&[batch]))),
         };
         if rng.random_bool(0.4) {
             let mut mask = Operand::random(rng, DType::F32, &[batch, heads, queries, keys], false);
