@@ -47,11 +47,13 @@ pub(super) struct State {
     pub value: Option<Storage>,
     /// The position of the backend that the user chose for it.
     pub pinned: Option<usize>,
+    /// Whether the user chose that it gets no gradient.
+    frozen: bool,
 }
 
 impl State {
     fn new(inputs: Inputs, value: Option<Storage>) -> Self {
-        Self { inputs, value, pinned: None }
+        Self { inputs, value, pinned: None, frozen: false }
     }
 }
 
@@ -134,6 +136,14 @@ impl Node {
 
     pub fn pinned(&self) -> Option<usize> {
         self.state().pinned
+    }
+
+    pub fn freeze(&self) {
+        self.state().frozen = true;
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.state().frozen
     }
 
     /// Swaps the value for an equal one elsewhere. No evaluation may be under way.

@@ -23,6 +23,7 @@ mod adamw;
 mod schedule;
 mod sgd;
 mod state;
+mod warnings;
 
 pub use adamw::AdamW;
 pub use schedule::Schedule;
@@ -42,6 +43,9 @@ pub trait Optimizer: Rule {
     /// One run computes the loss, the gradients and the update. After an error, the module and the
     /// optimizer are unchanged. It is an error if no parameter has a gradient, as happens when
     /// `grads` were used for an earlier step.
+    ///
+    /// A parameter's first step warns if it has no gradient and was never frozen. The warning goes to
+    /// the `log` crate, or to stderr if logging is off.
     fn step(&mut self, module: &mut dyn Module, grads: &Gradients) -> Result<()> {
         state::step(self, module, grads)
     }

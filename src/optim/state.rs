@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
+use super::warnings::Warnings;
 use crate::nn::{Module, StateDict, slots};
 use crate::{Context, Error, Gradients, LoadReport, Result, Tensor, no_grad};
 
@@ -42,6 +43,7 @@ pub struct State {
     pub weight_decay: f64,
     pub decays: Arc<Filter>,
     history: IndexMap<String, History>,
+    warnings: Warnings,
 }
 
 #[derive(Clone)]
@@ -55,7 +57,8 @@ impl State {
     #[track_caller]
     pub fn new(lr: f64, weight_decay: f64) -> Self {
         let lr = super::non_negative("the learning rate", lr);
-        Self { lr, weight_decay, decays: Arc::new(|_, _| true), history: IndexMap::new() }
+        let (history, warnings) = (IndexMap::new(), Warnings::default());
+        Self { lr, weight_decay, decays: Arc::new(|_, _| true), history, warnings }
     }
 
     pub fn steps(&self) -> usize {
@@ -79,16 +82,17 @@ pub fn step(
     grads: &Gradients,
 ) -> Result<()> {
     let (mut values, mut histories) = (IndexMap::new(), Vec::new());
-    for (key, parameter) in module.named_parameters() {
+    let parameters = module.named_parameters();
+    for (key, parameter) in &parameters {
         if parameter.requires_grad() && !parameter.is_leaf() {
             return Err(Error::InvalidArgument(format!(
                 "the parameter {key:?} was computed from another: make it a leaf with requires_grad_"
             )));
         }
-        let Some(gradient) = grads.get(&parameter) else { continue };
+        let Some(gradient) = grads.get(parameter) else { continue };
         let state = rule.state();
         let (steps, moments) =
-            state.history.get(&key).map_or((0, &[][..]), |old| (old.steps, &old.moments));
+            state.history.get(key).map_or((0, &[][..]), |old| (old.steps, &old.moments));
         if let Some(moment) = moments.iter().find(|moment| moment.sizes() != parameter.sizes()) {
             let (now, before) = (parameter.sizes(), moment.sizes());
             return Err(Error::Shape(format!(
@@ -96,18 +100,19 @@ pub fn step(
             )));
         }
         moments.iter().try_for_each(|moment| moment.check_context(parameter.context()))?;
-        let weight_decay = if (state.decays)(&key, &parameter) { state.weight_decay } else { 0.0 };
-        let update =
-            Update { parameter: &parameter, gradient, moments, step: steps + 1, weight_decay };
+        let weight_decay = if (state.decays)(key, parameter) { state.weight_decay } else { 0.0 };
+        let update = Update { parameter, gradient, moments, step: steps + 1, weight_decay };
         let (value, moments) = no_grad(|| rule.update(update));
         values.insert(parameter.identity(), value);
         let context = parameter.context().clone();
-        histories.push((key, History { context, steps: steps + 1, moments }));
+        histories.push((key.clone(), History { context, steps: steps + 1, moments }));
     }
     if values.is_empty() {
         let reason = "no parameter of the module has a gradient: each step needs a new backward()";
         return Err(Error::InvalidArgument(reason.into()));
     }
+
+    rule.state_mut().warnings.check(module, &parameters, grads);
 
     let moments = histories.iter().flat_map(|(_, history)| &history.moments);
     grads.eval_with(values.values().chain(moments))?;

@@ -26,6 +26,7 @@ mod logic;
 mod loss;
 mod normalize;
 mod operators;
+mod parameter;
 mod pending_graph;
 mod placement;
 mod pointwise;

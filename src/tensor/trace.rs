@@ -36,6 +36,11 @@ pub(crate) fn note(event: impl FnOnce() -> Event) {
     }
 }
 
+/// Whether this thread is inside [`capture`].
+pub(crate) fn is_on() -> bool {
+    IS_ON.get()
+}
+
 /// Runs `work`, and returns the events that it noted, in order.
 pub(crate) fn capture<T>(work: impl FnOnce() -> T) -> (T, Vec<Event>) {
     /// Restores the state of before, also when `work` panics.

@@ -81,7 +81,7 @@ fn any_tensor_comes_back_as_it_was() {
 }
 
 #[test]
-fn a_tied_weight_is_stored_once_and_comes_back_tied() {
+fn a_tied_weight_is_stored_once_and_comes_back_under_both_keys() {
     #[derive(Module)]
     struct Tied {
         table: Embedding,
@@ -95,7 +95,9 @@ fn a_tied_weight_is_stored_once_and_comes_back_tied() {
         save(&path, &saved.state_dict()).unwrap();
         assert_eq!(Checkpoint::open(&path).unwrap().tensors().len(), 2);
         loaded.load_state_dict(&read(&path)).unwrap();
-        assert_eq!((&loaded.head.weight, loaded.parameters().len()), (&saved.table.weight, 2));
+        assert_eq!((&loaded.head.weight, loaded.parameters().len()), (&saved.table.weight, 3));
+        saved.load_state_dict(&read(&path)).unwrap();
+        assert_eq!(saved.parameters().len(), 2, "a tie is the module's, and not the file's");
     }
 }
 

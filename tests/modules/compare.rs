@@ -2,10 +2,10 @@
 
 use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::nn::{
-    self, Activation, Comparison, Embedding, Forward, LayerNorm, Linear, Module, Sequential,
-    StateDict,
+    self, Activation, Comparison, Embedding, Forward, KvCache, LayerNorm, Linear, Module,
+    Sequential, StateDict,
 };
-use ggml_torch::{AttentionOptions, Context, Pairing, RopeConfig, Tensor};
+use ggml_torch::{AttentionOptions, Context, DType, Pairing, RopeConfig, Tensor};
 
 use crate::{context, panic_message};
 
@@ -15,6 +15,7 @@ struct Attention {
     out: Linear,
     pairing: Pairing,
     is_annotated: bool,
+    is_cached: bool,
 }
 
 impl Forward for Attention {
@@ -27,7 +28,10 @@ impl Forward for Attention {
             q = q.named("rotated_q");
         }
         let causal = AttentionOptions::new().causal(true);
-        let mixed = q.scaled_dot_product_attention(&k, &qkv.select(0, 2), &causal);
+        let mixed = match self.is_cached {
+            true => KvCache::new().layer(0).attend(&q, &k, &qkv.select(0, 2)),
+            false => q.scaled_dot_product_attention(&k, &qkv.select(0, 2), &causal),
+        };
         let output = self.out.forward(&mixed.transpose(1, 2).flatten(2, 3));
         if self.is_annotated { self.traced(output) } else { output }
     }
@@ -75,6 +79,7 @@ fn compared(plant: impl FnOnce(&mut Net, &mut StateDict)) -> Comparison {
             out: Linear::new(&ctx, 16, 16),
             pairing: Pairing::Halves,
             is_annotated: false,
+            is_cached: false,
         },
         mlp: mlp(&ctx, Activation::Gelu),
     };
@@ -130,6 +135,43 @@ fn a_transposed_square_weight_is_found() {
         let comparison = compared(|_, state| *state = state.clone().transpose(path).unwrap());
         assert_verdict(&comparison, path, "check its weights");
     }
+}
+
+#[test]
+fn an_f16_cache_is_no_divergence() {
+    let comparison = compared(|net, _| net.blocks.iter_mut().for_each(|b| b.attn.is_cached = true));
+    assert_eq!(comparison.clone().tolerance(1e-5).first_divergence(), None, "{comparison}");
+}
+
+#[test]
+fn a_layer_that_only_carries_an_error_over_the_limit_is_not_blamed() {
+    let (ctx, port) = (context(), Sequential::new().append(Activation::Gelu));
+    let x = ctx.tensor(&[-2.0, 0.25], 2).unwrap();
+    let recording = StateDict::from_iter([("0.@input.0", x.clone()), ("0.@output.0", x.gelu())]);
+    let comparison = nn::compare(&port, &recording, |_| port.forward(&(&x * 1.000_12))).unwrap();
+    assert_verdict(&comparison, "0", "the error starts earlier");
+}
+
+#[test]
+fn quantized_weights_are_named_as_a_cause() {
+    let comparison = compared(|_, state| {
+        let key = "blocks.0.mlp.2.weight";
+        state.insert(key, state[key].to(DType::Q4_0));
+    });
+    assert_verdict(&comparison, "blocks.0.mlp.2", "The model has q4_0 weights");
+}
+
+#[test]
+fn a_call_too_many_is_told_from_a_path_that_is_unknown() {
+    let (ctx, model) = (context(), Sequential::new());
+    let recording = StateDict::from_iter([("step.@output.0", ctx.ones(1))]);
+    let run =
+        |_: &StateDict| ["step", "step"].iter().fold(ctx.ones(1), |x, name| x.abs().named(name));
+    let text = nn::compare(&model, &recording, run).unwrap().to_string();
+    let notes = Vec::from_iter(
+        text.lines().filter_map(|line| Some(line[line.find("not recorded")?..].trim())),
+    );
+    assert_eq!(notes, ["not recorded: PyTorch made fewer calls", "not recorded"], "{text}");
 }
 
 #[test]

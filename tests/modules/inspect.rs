@@ -48,6 +48,8 @@ fn a_pending_graph_prints_as_text_and_dot() {
     y.eval().unwrap();
     assert_eq!(y.graph().to_string(), "%0 = stored f32 [2, 2]");
 
+    // Otherwise so long a chain is evaluated on the way, to bound its memory.
+    ctx.set_detect_anomaly(true);
     let long = (0..100_000).fold(x, |x, _| x.neg());
     assert_eq!(long.graph().to_string().lines().count(), 100_001);
 }

@@ -84,6 +84,76 @@ fn a_tied_field_follows_unless_it_has_its_own_key() {
 }
 
 #[test]
+fn loading_ties_nothing() {
+    #[derive(Module)]
+    struct Heads(Linear, Linear);
+    let ctx = context();
+    let layer = || Linear::new(&ctx, 32, 2).bias(false);
+    let whole = ctx.randn((4, 32));
+    for weight in [ctx.randn((2, 32)), whole.narrow(0, 1, 2), whole.to(DType::Q8_0).narrow(0, 2, 2)]
+    {
+        let (mut apart, mut together) = (Heads(layer(), layer()), Heads(layer(), layer()));
+        let one = StateDict::from_iter([("weight", weight.clone())]);
+        apart.0.load_state_dict(&one).unwrap();
+        apart.1.load_state_dict(&one).unwrap();
+        let both = ["0.weight", "1.weight"].map(|key| (key, weight.clone()));
+        together.load_state_dict(&both.into_iter().collect()).unwrap();
+        for mut heads in [apart, together] {
+            assert_eq!(heads.1.weight.dtype(), weight.dtype());
+            assert_eq!(heads.parameters().len(), 2);
+            heads.to(DType::F32).unwrap();
+            heads.to_device(&ctx.backends()[0]).unwrap();
+            heads.requires_grad_(true);
+            assert_eq!(
+                Vec::from_iter(heads.parameters().iter().map(values)),
+                [(); 2].map(|()| values(&weight))
+            );
+            assert!(!heads.summary().contains("tied"));
+        }
+    }
+}
+
+#[test]
+fn a_tie_lasts_if_each_key_has_a_copy_of_the_same_values() {
+    let ctx = context();
+    let table = ctx.randn((5, 32));
+    let last_row_differs = table.set_rows(&ctx.tensor(&[4], 1).unwrap(), &ctx.ones((1, 32)));
+    for (head, parameters) in [(table.deep_clone(), 2), (last_row_differs, 3)] {
+        for requires_grad in [false, true] {
+            let (mut model, mut state) = (tied(&ctx), tied(&ctx).state_dict());
+            model.requires_grad_(requires_grad);
+            state.extend([("embed.weight", table.clone()), ("output.weight", head.clone())]);
+            model.load_state_dict(&state).unwrap();
+            assert_eq!((&model.embed.weight, &model.output.weight), (&table, &head));
+            assert_eq!(model.parameters().len(), parameters);
+        }
+    }
+}
+
+#[test]
+fn converting_makes_no_weight_infinite() {
+    let ctx = context();
+    for (dtype, fits, too_large) in [
+        (DType::F16, 65_504.0, 70_000.0),
+        (DType::BF16, 3e38, f32::MAX),
+        (DType::Q8_0, 1e6, 1e7),
+        (DType::Q4_K, 1e5, 1e12),
+    ] {
+        let mut layer = Linear::new(&ctx, 256, 3);
+        let with = |last: f32| Tensor::cat(&[ctx.ones((2, 256)), ctx.full((1, 256), last)], 0);
+        layer.weight = with(too_large);
+        let message = layer.to(dtype).unwrap_err().to_string();
+        assert!(message.starts_with("weight: "), "{message}");
+        assert_eq!(layer.weight.dtype(), DType::F32);
+        layer.weight = with(fits);
+        layer.to(dtype).unwrap();
+    }
+    let mut mask = Linear::new(&ctx, 2, 2);
+    mask.weight = ctx.full((2, 2), f32::NEG_INFINITY);
+    mask.to(DType::F16).unwrap();
+}
+
+#[test]
 fn floats_keep_their_storage_type_and_integers_take_the_fields() {
     let ctx = context();
     let (mut model, mut state) = (tied(&ctx), tied(&ctx).state_dict());

@@ -1,10 +1,12 @@
 //! Gradients, optimizers and LoRA, through the public API.
 
+mod batch_norm;
 mod gradients;
 mod language;
 mod lora;
 mod optim;
 mod rules;
+mod warnings;
 
 use ggml_torch::{Backend, BackendScheduler, Context, Tensor};
 

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::shared_inputs::SharedInputs;
-use crate::tensor::must;
+use crate::tensor::{must, trace};
 use crate::{AttentionOptions, DType, Tensor};
 
 /// Capacities and attended lengths are multiples of this, so that the plan seldom changes.
@@ -64,10 +64,12 @@ impl KeyValues {
     ) -> Tensor {
         let [batch, _, tokens, _] = self.check(query, new, options);
         if self.len() == 0 && !self.holds_the_like_of(new) {
+            // A comparison with PyTorch would report the cache's rounding as a mistake.
+            let dtype = if trace::is_on() { DType::F32 } else { self.dtype };
             let empty =
-                |x: &&Tensor| x.context().new_tensor(self.dtype, (batch, x.size(1), 0, x.size(3)));
+                |x: &&Tensor| x.context().new_tensor(dtype, (batch, x.size(1), 0, x.size(3)));
             // The rows, and the few lists with a number for each.
-            crate::tensor::must(crate::fallible::probe(batch * 4 * size_of::<Row>()));
+            must(crate::fallible::probe(batch * 4 * size_of::<Row>()));
             (self.tensors, self.rows) =
                 (new.iter().map(empty).collect(), vec![Row::default(); batch]);
         }

@@ -9,7 +9,10 @@ use crate::layout::broadcast_sizes;
 use crate::nn::module::join;
 use crate::nn::{Module, StateDict};
 use crate::tensor::trace::{Event, Source, capture};
-use crate::{Error, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
+
+/// How many times larger one right layer can make an error.
+const GROWTH: f64 = 5.0;
 
 /// Runs `forward` on recorded inputs, and compares every traced tensor with PyTorch's.
 ///
@@ -19,6 +22,9 @@ use crate::{Error, Result, Tensor};
 ///
 /// Built-in layers inside `model` are traced under their paths. [`Module::traced`] adds a module of
 /// your own, and [`Tensor::named`] any other tensor. Only the calling thread is traced.
+///
+/// A [`KvCache`](crate::nn::KvCache) that `forward` starts holds F32, whatever its own type. Compare
+/// before quantizing, since no tolerance tells that rounding from a mistake.
 ///
 /// ```
 /// use ggml_torch::nn::{self, Activation, Forward, Sequential, StateDict};
@@ -64,13 +70,23 @@ pub fn compare(
             actual.zip(expected).map(|(actual, expected)| difference(actual, expected)).transpose()
         };
         let (input, sizes) = (check(input.as_ref(), "input")?, output.sizes().to_vec());
-        rows.push(Row { output: check(Some(&output), "output")?, path, call, sizes, input });
+        let output = check(Some(&output), "output")?;
+        let was_called = recording.get(&join(&path, "@output.0")).is_some();
+        rows.push(Row {
+            is_extra: output.is_none() && was_called,
+            output,
+            path,
+            call,
+            sizes,
+            input,
+        });
     }
     if rows.iter().all(|row| row.output.is_none()) {
         let why = "no module of the port has a path that the recording has: rename its keys";
         return Err(Error::InvalidArgument(why.into()));
     }
-    Ok(Comparison { rows, recorded, tolerance: 1e-4 })
+    let quantized = model.parameters().iter().map(Tensor::dtype).find(|dtype| dtype.is_quantized());
+    Ok(Comparison { rows, recorded, quantized, tolerance: 1e-4 })
 }
 
 struct Call {
@@ -108,6 +124,8 @@ fn calls(model: &dyn Module, events: Vec<Event>, output: &Tensor) -> Vec<Call> {
 pub struct Comparison {
     rows: Vec<Row>,
     recorded: usize,
+    /// The type of a quantized weight, if the model has any.
+    quantized: Option<DType>,
     tolerance: f32,
 }
 
@@ -116,6 +134,8 @@ pub struct Comparison {
 struct Row {
     path: String,
     call: usize,
+    /// Whether PyTorch called the module too, but fewer times.
+    is_extra: bool,
     sizes: Vec<usize>,
     input: Option<Difference>,
     output: Option<Difference>,
@@ -149,7 +169,7 @@ impl Comparison {
     fn judged(&self) -> impl Iterator<Item = (&Row, f64)> {
         let (tolerance, mut worst) = (f64::from(self.tolerance), 0.0_f64);
         self.rows.iter().map(move |row| {
-            let limit = (5.0 * worst).min(10.0 * tolerance).max(tolerance);
+            let limit = (GROWTH * worst).min(10.0 * tolerance).max(tolerance);
             worst = worst.max(row.error());
             (row, limit)
         })
@@ -172,10 +192,24 @@ impl Comparison {
             Some(_) if exceeds(&row.input, limit) => {
                 format!("Its input differs already: check the code between {since} and it.")
             }
+            // A layer with no fault can carry an error over the limit.
+            Some(_) if row.error() > 0.0 && row.error() <= GROWTH * relative(&row.input) => {
+                format!(
+                    "Its input is off by {:.1e} already, so the error starts earlier: look for the row \
+                 where it jumps.",
+                    relative(&row.input)
+                )
+            }
             Some(_) => "Its input matches: check its weights and settings.".into(),
             None => format!("Check the code after {since}."),
         };
-        format!("First divergence: {}. {advice}", row.label())
+        let caveat = self.quantized.map(|dtype| {
+            format!(
+                "\nThe model has {dtype} weights, whose rounding alone can cause this: compare with \
+                 the weights that PyTorch had."
+            )
+        });
+        format!("First divergence: {}. {advice}{}", row.label(), caveat.unwrap_or_default())
     }
 }
 
@@ -186,12 +220,16 @@ fn exceeds(difference: &Option<Difference>, limit: f64) -> bool {
     })
 }
 
+fn relative(difference: &Option<Difference>) -> f64 {
+    match *difference {
+        Some(Difference::Values { relative, .. }) => relative,
+        _ => 0.0,
+    }
+}
+
 impl Row {
     fn error(&self) -> f64 {
-        match self.output {
-            Some(Difference::Values { relative, .. }) => relative,
-            _ => 0.0,
-        }
+        relative(&self.output)
     }
 
     fn label(&self) -> String {
@@ -209,6 +247,9 @@ impl fmt::Display for Comparison {
             vec![["module", "shape", "largest error", "relative", ""].map(String::from)];
         for (row, limit) in self.judged() {
             let [absolute, relative, note] = match &row.output {
+                None if row.is_extra => {
+                    ["", "", "not recorded: PyTorch made fewer calls"].map(String::from)
+                }
                 None => ["", "", "not recorded"].map(String::from),
                 Some(Difference::Shape { expected }) => {
                     ["", "", &format!("DIFFERS: PyTorch has {expected:?}")].map(String::from)

@@ -2,12 +2,13 @@
 
 mod activation;
 mod attention;
-mod channel_norm;
+mod batch_norm;
 mod conv;
 mod dropout;
 mod embedding;
 mod experts;
 mod feed_forward;
+mod group_norm;
 mod linear;
 mod low_rank;
 mod norm;
@@ -16,12 +17,13 @@ mod rotary;
 
 pub use activation::{Activation, Identity};
 pub use attention::MultiheadAttention;
-pub use channel_norm::{BatchNorm2d, GroupNorm};
+pub use batch_norm::BatchNorm2d;
 pub use conv::{Conv1d, Conv2d, ConvTranspose1d};
 pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use experts::MixtureOfExperts;
 pub use feed_forward::FeedForward;
+pub use group_norm::GroupNorm;
 pub use linear::Linear;
 pub(crate) use low_rank::LowRank;
 pub use norm::{LayerNorm, RMSNorm};

@@ -13,7 +13,7 @@ mod remap;
 mod state_dict;
 
 use std::any::Any;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 pub use self::containers::{ModuleDict, Sequential};
 use self::derived::{Field, Member, MemberMut, MemberRef, Named};
@@ -21,6 +21,7 @@ pub use self::list::ModuleList;
 pub(crate) use self::load::fitted;
 pub(crate) use self::modes::{layers, layers_mut, require_grads};
 pub use self::state_dict::StateDict;
+use crate::nn::BatchNorm2d;
 use crate::{Backend, DType, LoadReport, Result, Tensor};
 
 /// Something that holds weights. Implement it with `#[derive(Module)]`.
@@ -58,7 +59,7 @@ pub trait Module: Field + Any + Send + Sync {
 
     /// The parameters with their keys, with tied ones once.
     fn named_parameters(&self) -> Vec<(String, Tensor)> {
-        distinct(self.member(false), false)
+        distinct(slots(self.member(false)).into_iter().map(Slot::cloned), false)
     }
 
     /// The tensors that are saved and loaded, but are not parameters.
@@ -68,25 +69,29 @@ pub trait Module: Field + Any + Send + Sync {
 
     /// The buffers with their keys.
     fn named_buffers(&self) -> Vec<(String, Tensor)> {
-        distinct(self.member(false), true)
+        distinct(current_slots(self), true)
     }
 
     /// Every parameter and buffer by its key. A tied tensor is under each of its keys.
     #[track_caller]
     fn state_dict(&self) -> StateDict {
         let mut state = StateDict::new();
-        for Slot { key, tensor, .. } in slots(self.member(false)) {
+        for Slot { key, tensor, .. } in current_slots(self) {
             // Flattened and renamed fields can collide in ways that the derive cannot see.
             assert!(state.get(&key).is_none(), "two fields of the module have the key {key:?}");
-            state.insert(key, tensor.clone());
+            state.insert(key, tensor);
         }
         state
     }
 
     /// Replaces every parameter and buffer with the tensor under its key, in that tensor's dtype.
     ///
-    /// A tied field whose own key is absent follows the field that it is tied to. A field keeps
-    /// its device and whether it requires gradients; for a frozen one on the CPU nothing is copied.
+    /// Ties are the module's: loading makes none, whatever `state` shares. A tied field whose own key
+    /// is absent follows the field that it is tied to. Tied fields part only if they are given
+    /// different values or dtypes.
+    ///
+    /// A field keeps its device and whether it requires gradients; for a frozen one on the CPU
+    /// nothing is copied.
     /// On any missing, unexpected or misshapen key the module is left unchanged, and
     /// [`Error::StateDict`](crate::Error::StateDict) lists them all.
     fn load_state_dict(&mut self, state: &StateDict) -> Result<()> {
@@ -103,8 +108,8 @@ pub trait Module: Field + Any + Send + Sync {
     /// Stores the weight matrices as `dtype`, such as F16 or Q8_0, and keeps ties.
     ///
     /// Vectors, buffers and matrices whose rows are not whole blocks stay as they are, except that
-    /// F32 converts every float. Weights that leave F32 are frozen. After an error the module is
-    /// unchanged.
+    /// F32 converts every float. Weights that leave F32 are frozen. It is an error if a finite weight
+    /// is too large for `dtype`. After an error the module is unchanged.
     ///
     /// ```
     /// use ggml_torch::nn::{Linear, Module};
@@ -157,14 +162,14 @@ pub trait Module: Field + Any + Send + Sync {
         modes::require_grads(self.member_mut(false), filter);
     }
 
-    /// Puts every [`Dropout`](crate::nn::Dropout) in training mode.
+    /// Puts every [`Dropout`](crate::nn::Dropout) and [`BatchNorm2d`] in training mode.
     fn train(&mut self) {
-        modes::train(self.member_mut(false), true);
+        modes::train(self, true);
     }
 
-    /// Puts every [`Dropout`](crate::nn::Dropout) in inference mode.
+    /// Puts every [`Dropout`](crate::nn::Dropout) and [`BatchNorm2d`] in inference mode.
     fn eval(&mut self) {
-        modes::train(self.member_mut(false), false);
+        modes::train(self, false);
     }
 
     /// The submodules as indented text, like PyTorch's `print(model)`.
@@ -192,6 +197,12 @@ pub(crate) struct Slot<T> {
     pub key: String,
     pub tensor: T,
     pub is_buffer: bool,
+}
+
+impl Slot<&Tensor> {
+    fn cloned(self) -> Slot<Tensor> {
+        Slot { key: self.key, tensor: self.tensor.clone(), is_buffer: self.is_buffer }
+    }
 }
 
 /// A shared or a mutable reference to a module.
@@ -241,10 +252,21 @@ pub(crate) fn join(path: &str, name: &str) -> String {
     format!("{path}{dot}{name}")
 }
 
-fn distinct(root: MemberRef<'_>, buffers: bool) -> Vec<(String, Tensor)> {
+/// [`slots`], with the running statistics that have not reached their fields yet.
+fn current_slots(module: &(impl Module + ?Sized)) -> impl Iterator<Item = Slot<Tensor>> {
+    let mut updated = HashMap::new();
+    for (path, norm) in layers::<BatchNorm2d>(module.member(false)) {
+        updated.extend(norm.current_buffers().map(|(name, tensor)| (join(&path, name), tensor)));
+    }
+    slots(module.member(false)).into_iter().map(move |slot| match updated.remove(&slot.key) {
+        Some(tensor) => Slot { tensor, ..slot.cloned() },
+        None => slot.cloned(),
+    })
+}
+
+fn distinct(slots: impl Iterator<Item = Slot<Tensor>>, buffers: bool) -> Vec<(String, Tensor)> {
     let mut seen = HashSet::new();
-    let wanted = slots(root)
-        .into_iter()
-        .filter(|slot| slot.is_buffer == buffers && seen.insert(slot.tensor.identity()));
-    wanted.map(|slot| (slot.key, slot.tensor.clone())).collect()
+    let wanted =
+        slots.filter(|slot| slot.is_buffer == buffers && seen.insert(slot.tensor.identity()));
+    wanted.map(|slot| (slot.key, slot.tensor)).collect()
 }

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::derived::{Member, MemberMut, MemberRef};
 use super::{Open, join, slots};
 use crate::Tensor;
-use crate::nn::{Dropout, Module};
+use crate::nn::{BatchNorm2d, Dropout, Module};
 
 /// The layers of type `L` in and below `root`, with their paths, in the order of their fields.
 pub(crate) fn layers<L: Module>(root: MemberRef<'_>) -> Vec<(String, &L)> {
@@ -44,8 +44,13 @@ fn modules<'a, M: Open<'a>>(
     found
 }
 
-pub(super) fn train(root: MemberMut<'_>, mode: bool) {
-    layers_mut::<Dropout>(root).into_iter().for_each(|(_, dropout)| dropout.training = mode);
+pub(super) fn train(module: &mut (impl Module + ?Sized), mode: bool) {
+    for (_, dropout) in layers_mut::<Dropout>(module.member_mut(false)) {
+        dropout.training = mode;
+    }
+    for (_, norm) in layers_mut::<BatchNorm2d>(module.member_mut(false)) {
+        norm.set_training(mode);
+    }
 }
 
 /// A tied parameter stays tied, and is trained if `wanted` accepts any of its keys.

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use super::derived::MemberMut;
+use super::load::trained_like;
 use super::slots;
 use crate::device::BufferUsage;
 use crate::nn::Module;
@@ -19,7 +20,7 @@ pub(super) fn place(root: MemberMut<'_>, resolve: &dyn Fn(&str) -> Option<Backen
             Entry::Occupied(earlier) => earlier.into_mut(),
             Entry::Vacant(first) => {
                 let sent = slot.tensor.sent_to(&backend)?;
-                first.insert(sent.requires_grad_(slot.tensor.requires_grad()))
+                first.insert(trained_like(sent, slot.tensor))
             }
         };
         *slot.tensor = sent.clone();

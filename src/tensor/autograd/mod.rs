@@ -34,7 +34,7 @@ impl Tensor {
     #[track_caller]
     pub fn requires_grad_(&self, requires_grad: bool) -> Self {
         if !requires_grad {
-            return self.detach();
+            return self.detach().frozen_if(true);
         }
         if self.is_leaf() {
             return self.clone();
@@ -48,7 +48,8 @@ impl Tensor {
         if !self.requires_grad() {
             return self.clone();
         }
-        self.distinct().whole_blocks().afresh(Tracking::Off).broadcast(self.sizes())
+        let values = self.distinct().whole_blocks().afresh(Tracking::Off);
+        values.broadcast(self.sizes()).frozen_if(self.is_leaf())
     }
 
     /// The gradients of this one-element tensor with respect to the leaves that it depends on.

@@ -1,0 +1,75 @@
+//! Saying once what a step leaves untrained, where that looks like an oversight.
+
+use std::collections::HashSet;
+
+use crate::nn::{BatchNorm2d, Module, layers};
+use crate::{Gradients, Tensor};
+
+/// A whole model's names would bury the advice.
+const NAMES_SHOWN: usize = 8;
+
+/// The parameters and layers that an optimizer has looked at.
+#[derive(Clone, Default)]
+pub struct Warnings {
+    seen: HashSet<String>,
+}
+
+impl Warnings {
+    /// Judges each of `module`'s `parameters` at its first step.
+    pub fn check(
+        &mut self,
+        module: &dyn Module,
+        parameters: &[(String, Tensor)],
+        grads: &Gradients,
+    ) {
+        let new = Vec::from_iter(parameters.iter().filter(|(key, _)| !self.seen.contains(key)));
+        if new.is_empty() {
+            return;
+        }
+        let untrained = |is_leaf: bool| {
+            let overlooked = new.iter().filter(move |(_, x)| {
+                let could_train = x.dtype().is_floating_point() && x.numel() > 0 && !x.is_frozen();
+                could_train && x.requires_grad() == is_leaf && grads.get(x).is_none()
+            });
+            Vec::from_iter(overlooked.map(|(key, _)| key.clone()))
+        };
+        warn(
+            &untrained(false),
+            "these parameters are not trained, and were never frozen: call requires_grad_(true) to \
+             train them, or requires_grad_(false) to keep them as they are",
+        );
+        warn(&untrained(true), "these parameters got no gradient, as the loss does not use them");
+
+        let is_newly_trained = |weight: &Tensor| {
+            grads.get(weight).is_some()
+                && new.iter().any(|(_, x)| x.identity() == weight.identity())
+        };
+        let norms = layers::<BatchNorm2d>(module.member(false)).into_iter();
+        let norms = norms.filter(|(_, norm)| norm.has_no_mode() && is_newly_trained(&norm.weight));
+        warn(
+            &Vec::from_iter(norms.map(|(path, _)| path)),
+            "these BatchNorm2d layers are trained with fixed statistics: call train() to use each \
+             batch's, or eval() to keep them",
+        );
+        self.seen.extend(new.into_iter().map(|(key, _)| key.clone()));
+    }
+}
+
+fn warn(names: &[String], what: &str) {
+    if names.is_empty() {
+        return;
+    }
+    let shown = Vec::from_iter(names.iter().take(NAMES_SHOWN).map(|name| format!("{name:?}")));
+    let more = match names.len() - shown.len() {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    let message = format!("{what} ({}{more})", shown.join(", "));
+    // Few training programs have a logger, and this is for them above all.
+    if log::max_level() == log::LevelFilter::Off {
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), "warning: {message}");
+    } else {
+        log::warn!("{message}");
+    }
+}
