@@ -148,7 +148,7 @@ fn small_gradients_pass_through_f16_weights() {
         let (x, weight) = (ctx.ones((2, 40)).requires_grad_(true), ctx.full((24, 40), 0.5).to(F16));
         let gradients = (x.linear(&weight, None).sum(..) * 1e-9).backward().unwrap();
         for got in gradients[&x].to_vec::<f32>().unwrap() {
-            assert!((got / 12e-9 - 1.0).abs() < 1e-3, "{kernels:?}: {got}");
+            assert!((got / 12e-9 - 1.0).abs() < 1e-5, "{kernels:?}: {got}");
         }
     }
 }

@@ -136,9 +136,14 @@ impl Lowering<'_> {
     }
 
     fn matmul(&mut self, x: &Edge, weight: &Edge) -> Handle {
-        let matrices = self
-            .repacked(weight)
-            .unwrap_or_else(|| self.matrices(&weight.unrepeated(0..weight.layout.rank() - 2)));
+        let distinct = weight.unrepeated(0..weight.layout.rank() - 2);
+        // It must be copied anyway, as in a backward pass. As F32, it leaves `x` unrounded.
+        if self.on_cpu() && !weight.layout.has_contiguous_rows() {
+            let (base, layout) = self.input(&distinct);
+            let (matrices, rows) = (self.host_copy(base, layout, F32), self.dense(x));
+            return self.graph.matmul(matrices, rows);
+        }
+        let matrices = self.repacked(weight).unwrap_or_else(|| self.matrices(&distinct));
         let rows = self.dense(x);
         let product = self.graph.matmul(matrices, rows);
         self.repaired(product, (rows, Layout::dense(&x.layout.sizes)), weight, None)

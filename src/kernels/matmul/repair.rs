@@ -20,8 +20,8 @@ pub(crate) fn needs_repair(dtype: DType) -> bool {
     dtype == DType::F16 || dtype.is_quantized()
 }
 
-/// `x`, `w` and `experts` are as in [`MatmulArgs`](super::MatmulArgs), but `x` is contiguous or, with
-/// experts, repeats its contiguous rows. `out` holds ggml's result.
+/// `x`, `w` and `experts` are as in [`MatmulArgs`](super::MatmulArgs), with contiguous rows.
+/// `out` holds ggml's result.
 pub(crate) fn repair(
     cpu: Cpu<'_>,
     [x, w]: [View<'_>; 2],
@@ -64,7 +64,8 @@ pub(crate) fn repair(
             let (first, columns) = (task * COLUMNS, COLUMNS.min(width - task * COLUMNS));
             let mut decoded = Scratch::new(columns * depth)?;
             for (column, to) in (first..).zip(decoded.floats().chunks_exact_mut(depth)) {
-                decode_row(w, start + column * dim(w, 1).1, to);
+                let row = &w.data[w.dtype.bytes(start + column * dim(w, 1).1)..];
+                quant::dequantize(w.dtype, &row[..w.dtype.bytes(depth)], to);
             }
             let b = Rows::new(&*decoded.floats(), depth);
             for &(_, row) in rows {
@@ -84,18 +85,4 @@ pub(crate) fn repair(
 #[inline(always)]
 fn magnitude_bits(values: &[f32]) -> u32 {
     fold(bytemuck::cast_slice(values), 0, |bits| bits & (u32::MAX >> 1), u32::max)
-}
-
-fn decode_row(w: View<'_>, start: usize, to: &mut [f32]) {
-    match dim(w, 0).1 {
-        1 => quant::dequantize(
-            w.dtype,
-            &w.data[w.dtype.bytes(start)..][..w.dtype.bytes(to.len())],
-            to,
-        ),
-        step => {
-            let halves = &w.elements::<half::f16>()[start..];
-            to.iter_mut().enumerate().for_each(|(at, to)| *to = halves[at * step].to_f32());
-        }
-    }
 }
