@@ -38,7 +38,7 @@ struct Crowded(Vec<Arc<Node>>);
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Request<'a> {
     pub cancel: Option<&'a CancelToken>,
-    /// Whether the roots are about to be read, and so belong in host memory.
+    /// Whether the last root is about to be read, and so belongs in host memory.
     pub to_host: bool,
 }
 
@@ -81,7 +81,7 @@ impl Executor {
             let count = most.min(pending.len());
             let (mut nodes, backends) =
                 (pending.drain(..count).collect(), self.scheduler.backends());
-            let to_host = if request.to_host { roots } else { &[] };
+            let to_host = &roots[roots.len().saturating_sub(request.to_host.into())..];
             let last = self.plan.as_mut().map(|plan| &mut plan.program);
             if !last.is_some_and(|last| last.refill(&mut nodes, backends, to_host)) {
                 let program = Program::new(nodes, backends, to_host)?;

@@ -305,6 +305,41 @@ mod tests {
         assert_eq!(plans[2], plans[7], "{device:?}");
     }
 
+    #[derive(Module)]
+    struct Recurrent(Tensor);
+
+    impl CausalLm for Recurrent {
+        fn forward(&self, tokens: &Tensor, _: &Tensor, cache: &mut KvCache) -> Tensor {
+            let x = tokens.embedding(&self.0);
+            let state = (cache.layer(0).state(0).unwrap_or_else(|| x.clone()) + x).tanh();
+            cache.layer(0).set_state(0, state.clone());
+            state
+        }
+
+        fn logits(&self, hidden: &Tensor) -> Tensor {
+            hidden.linear(&self.0, None)
+        }
+
+        fn vocab_size(&self) -> usize {
+            32
+        }
+
+        fn context_length(&self) -> usize {
+            128
+        }
+    }
+
+    #[test]
+    fn a_device_plans_anew_only_when_a_session_keeps_a_snapshot() {
+        let device = worker();
+        let ctx = Context::new(BackendScheduler::new([device.clone()]).unwrap());
+        let model = Model::new(&ctx, Recurrent(ctx.randn((32, 8)).sent_to(&device).unwrap()));
+        let mut session = Session::new(&model);
+        (0..100).for_each(|at| drop(session.feed(&[at % 32]).unwrap()));
+        let plans = ctx.scheduler().executor().plans_made;
+        assert!(plans < 10, "{plans}");
+    }
+
     #[test]
     fn steady_decoding_keeps_its_plan_and_copies_no_cache() {
         let ctx = Context::cpu().unwrap();

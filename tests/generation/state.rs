@@ -187,7 +187,7 @@ fn a_second_turn_and_a_regeneration_compute_only_their_new_tokens() {
         // A template drops the reasoning, and the four tokens of the prompt that opened it.
         assert_eq!(next(&followed(&prompt[..96], 30)).passes, [26, 8]);
         // A stop string of three tokens is left out of the reply.
-        assert!(next(&followed(&first.whole[..497], 10)).reused > 480);
+        assert!(next(&followed(&first.whole[..497], 10)).reused > 497 - 32);
     }
 }
 
@@ -355,5 +355,6 @@ fn a_recurrent_model_takes_the_same_memory_at_any_length() {
         megabytes() - before
     });
     // Ten states of 4 MB, and a few that are at work.
-    assert!(after_turns.iter().all(|&used| (30..75).contains(&used)), "{after_turns:?}");
+    assert!(after_turns.iter().all(|&used| used < 75), "{after_turns:?}");
+    assert!((30..=after_turns[3] + 4).contains(&after_turns[11]), "{after_turns:?}");
 }

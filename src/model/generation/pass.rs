@@ -54,9 +54,7 @@ impl Pass<'_> {
         // Whatever is still held would be computed and kept too.
         drop(hidden);
 
-        // State stays on its device, and the logits need not depend on it.
-        let to_host = logits.is_some() && !cache.has_state();
-        let request = Request { cancel: self.cancel, to_host };
+        let request = Request { cancel: self.cancel, to_host: logits.is_some() };
         let Some(logits) = logits else {
             return context
                 .evaluate(&Vec::from_iter(cache.tensors()), request)
@@ -69,6 +67,7 @@ impl Pass<'_> {
                 "the model's logits are {sizes:?}, not {expected:?}"
             )));
         }
+        // The logits need not depend on the new state, which stays on its device.
         context.evaluate(&Vec::from_iter(cache.states().chain([&logits])), request)?;
         logits.to_vec()
     }

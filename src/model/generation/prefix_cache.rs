@@ -169,6 +169,9 @@ impl PrefixCache {
         let (tokens, cancel) = (&sequence[start..end], reading.cancel);
         let mut pass = Pass { tokens, starts: &[start], rows, long: self.long, cancel };
 
+        if self.is_recurrent && tokens.len() == 1 {
+            self.snapshots.release_latest();
+        }
         self.snapshots.keep_windows(&self.cache, tokens.len());
         let hidden = pass.record(model, &mut self.cache)?;
         // Only a recorded pass shows that a model keeps state, and nothing is computed yet.

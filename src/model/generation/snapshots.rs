@@ -6,6 +6,8 @@ use crate::nn::{KvCache, Snapshot};
 
 const MAX_COUNT: usize = 10;
 const MAX_BYTES: usize = 1 << 30;
+/// While tokens come one at a time, the state is kept after every so many.
+const INTERVAL: usize = 32;
 /// Far from the end of a sequence, snapshots aim to divide it into this many parts.
 const PARTS: usize = 8;
 
@@ -34,6 +36,17 @@ impl Snapshots {
         self.entries.push(entry);
         // The last is the cache's own state, and a draft that misses returns to the one before.
         self.thin_out(2, MAX_BYTES);
+    }
+
+    /// Lets go of the cache's own state before one more token, unless it is marked or due to be kept.
+    /// The new state can then take over its memory, and on a device its place in the plan.
+    pub fn release_latest(&mut self) {
+        let mut lengths = self.entries.iter().rev().map(|entry| entry.snapshot.len());
+        let (Some(latest), before) = (lengths.next(), lengths.next().unwrap_or(0)) else { return };
+        let is_marked = self.prompt_marks.contains(&latest) || self.prefill_mark == latest;
+        if !is_marked && latest - before < INTERVAL {
+            self.entries.pop();
+        }
     }
 
     /// To be called before `cache` is given `tokens` more.
