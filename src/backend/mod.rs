@@ -36,6 +36,7 @@ pub use device::Backend;
 pub use discovery::{DeviceInfo, DeviceKind};
 pub(crate) use graph::{Graph, Handle};
 pub use graph_info::{GraphInfo, Split};
+pub(crate) use memory::ResultPool;
 pub(crate) use ops::{Arithmetic, Function};
 pub(crate) use repack::Repacking;
 pub(crate) use scheduler::Scheduler;

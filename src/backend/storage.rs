@@ -8,6 +8,7 @@ use ggml_torch_sys as sys;
 
 use super::buffer::{Buffer, Memory};
 use super::graph::{dense_strides, extents};
+use super::memory::Home;
 use super::{Backend, Bytes, Repacking};
 use crate::{DType, Result};
 
@@ -29,6 +30,7 @@ struct Placed {
     /// Device memory is reached through a header that the device has initialised.
     header: Option<Box<sys::ggml_tensor>>,
     repacked: OnceLock<(Repacking, Storage)>,
+    home: Option<Home>,
 }
 
 // SAFETY: the fields never change, and the rule above keeps writers apart from readers.
@@ -39,6 +41,9 @@ unsafe impl Sync for Placed {}
 impl Drop for Placed {
     fn drop(&mut self) {
         LIVE_BYTES.fetch_sub(self.len + OVERHEAD, Relaxed);
+        if let Some(home) = &self.home {
+            home.give_back(&self.buffer, self.len);
+        }
     }
 }
 
@@ -54,9 +59,16 @@ impl Storage {
         data: *mut u8,
         len: usize,
         header: Option<Box<sys::ggml_tensor>>,
+        home: Option<Home>,
     ) -> Self {
         LIVE_BYTES.fetch_add(len + OVERHEAD, Relaxed);
-        Self(Arc::new(Placed { buffer, data, len, header, repacked: OnceLock::new() }))
+        Self(Arc::new(Placed { buffer, data, len, header, repacked: OnceLock::new(), home }))
+    }
+
+    /// All of a host buffer, which goes `home` afterwards.
+    pub(super) fn lent(buffer: Arc<Buffer>, len: usize, home: Home) -> Self {
+        let data = buffer.base;
+        Self::new(buffer, data, len, None, Some(home))
     }
 
     /// Host memory that takes no pages until it is written.
@@ -95,7 +107,7 @@ impl Storage {
         header: Option<Box<sys::ggml_tensor>>,
     ) -> Self {
         let data = buffer.base;
-        Self::new(buffer, data, len, header)
+        Self::new(buffer, data, len, header, None)
     }
 
     /// The copy of this matrix for ggml's products, which is made once.
@@ -175,7 +187,7 @@ impl Storage {
             }
         };
         let header = buffer.backend().map(initialize).transpose()?;
-        Ok(Self::new(buffer, data, len, header))
+        Ok(Self::new(buffer, data, len, header, None))
     }
 
     /// Fills a storage that was just made.

@@ -7,7 +7,7 @@ use super::lower::{Output, Slot, Wiring, lower};
 use super::program::{Program, pending_nodes};
 use super::recycle::{Dying, replaceable};
 use super::{Node, Op};
-use crate::backend::{CancelToken, GraphInfo, Scheduler, Storage, Timings};
+use crate::backend::{CancelToken, GraphInfo, ResultPool, Scheduler, Storage, Timings};
 use crate::{Error, Result};
 
 /// Longer graphs run in pieces, since ggml's scheduler reserves about 20 kB for each node.
@@ -17,6 +17,7 @@ pub(crate) struct Executor {
     scheduler: Scheduler,
     /// Describes the graph that the scheduler has loaded.
     plan: Option<Plan>,
+    results: ResultPool,
     /// The profiles that are being taken.
     profiles: usize,
     #[cfg(test)]
@@ -28,7 +29,7 @@ struct Plan {
     program: Program,
     wiring: Wiring,
     replaceable: Vec<usize>,
-    /// By slot, host memory that the last run has left for this one's results.
+    /// By slot, host memory that loading or the last run has left for this one's results.
     spare: Vec<(usize, Storage)>,
 }
 
@@ -47,6 +48,7 @@ impl Executor {
         Self {
             scheduler,
             plan: None,
+            results: ResultPool::default(),
             profiles: 0,
             #[cfg(test)]
             plans_made: 0,
@@ -116,7 +118,9 @@ impl Executor {
             pending = nodes;
             pending.truncate(half_of(pending.len())?);
         }
-        self.plan.iter_mut().for_each(|plan| plan.program.nodes.clear());
+        if let Some(plan) = &mut self.plan {
+            (plan.program.nodes, plan.spare) = Default::default();
+        }
         self.scheduler.reserve();
         self.describe().ok_or_else(nothing)
     }
@@ -136,19 +140,17 @@ impl Executor {
     fn load(&mut self, program: Program) -> Result<Option<Crowded>> {
         self.plan = None;
         let (graph, wiring) = lower(&program.steps, &self.scheduler)?;
-        if !self.scheduler.load(graph, &storages(&wiring.slots, &program.nodes, Vec::new())?)? {
+        let slots = storages(&wiring.slots, &program.nodes, Vec::new(), &self.results)?;
+        if !self.scheduler.load(graph, &slots)? {
             let mut nodes = program.nodes;
             nodes.retain(|node| node.is_pending());
             return Ok(Some(Crowded(nodes)));
         }
         #[cfg(test)]
         (self.plans_made += 1);
-        self.plan = Some(Plan {
-            replaceable: replaceable(&program.steps),
-            program,
-            wiring,
-            spare: Vec::new(),
-        });
+        let is_fresh = |(slot, _): &(usize, _)| matches!(wiring.slots[*slot], Slot::Fresh { .. });
+        let spare = slots.into_iter().enumerate().filter(is_fresh).collect();
+        self.plan = Some(Plan { replaceable: replaceable(&program.steps), program, wiring, spare });
         Ok(None)
     }
 
@@ -166,8 +168,11 @@ impl Executor {
         let Some(plan) = &mut self.plan else { unreachable!("no plan is loaded") };
         let nodes = std::mem::take(&mut plan.program.nodes);
         let mut dying = Dying::among(&plan.replaceable, &plan.program.steps, &nodes);
-        let slots = storages(&plan.wiring.slots, &nodes, std::mem::take(&mut plan.spare))?;
+        let spare = std::mem::take(&mut plan.spare);
+        let slots = storages(&plan.wiring.slots, &nodes, spare, &self.results)?;
+        self.results.end_run();
         if !self.scheduler.run(&slots, cancel)? {
+            drop(slots);
             let steps = std::mem::take(&mut plan.program.steps);
             self.load(Program { steps, nodes })?;
             return self.run(cancel);
@@ -208,6 +213,7 @@ fn storages(
     slots: &[Slot],
     nodes: &[Arc<Node>],
     spare: Vec<(usize, Storage)>,
+    results: &ResultPool,
 ) -> Result<Vec<Storage>> {
     let mut spare = spare.into_iter().peekable();
     let storage = |(number, slot): (usize, &Slot)| match *slot {
@@ -217,7 +223,7 @@ fn storages(
         }
         Slot::Fresh { bytes } => match spare.next_if(|(slot, _)| *slot == number) {
             Some((_, old)) if old.is_exclusive() => Ok(old),
-            _ => Storage::zeroed(bytes),
+            _ => results.take(bytes),
         },
     };
     slots.iter().enumerate().map(storage).collect()

@@ -5,12 +5,15 @@
 
 mod crowding;
 mod lifetimes;
+mod results;
 mod scratch;
 mod slack;
 mod workspace;
 
 pub(super) use crowding::DeviceLoad;
 pub(super) use lifetimes::Lifetimes;
+pub(super) use results::Home;
+pub(crate) use results::ResultPool;
 pub(super) use scratch::unchecked_bytes;
 pub(super) use slack::{Footprint, Slack};
 pub(super) use workspace::Workspace;
