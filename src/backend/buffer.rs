@@ -105,7 +105,8 @@ fn has_headroom(size: usize) -> bool {
     static PROVEN: AtomicUsize = AtomicUsize::new(0);
     let (total, proven) = (Storage::live_bytes().saturating_add(size), PROVEN.load(Relaxed));
     let is_free = total <= proven || fallible::check_headroom().is_ok();
-    if is_free && total > proven {
+    // What values have given back, something else may take.
+    if is_free && (total > proven || total + 2 * STEP < proven) {
         PROVEN.store(total + STEP, Relaxed);
     }
     is_free
