@@ -17,7 +17,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let prompt = tokenizer.encode_chat(Chat::new().push("user", question))?;
     let sampling = Sampling::random().temperature(0.3);
-    let options = GenerateOptions::new().tokenizer(&tokenizer).sampling(sampling).max_tokens(256);
+    let options =
+        GenerateOptions::new().tokenizer(&tokenizer).reply(true).sampling(sampling).max_tokens(256);
 
     let mut stdout = std::io::stdout();
     for step in Session::new(&model).generate(&prompt, &options)? {

@@ -13,7 +13,7 @@ use crate::{DType, Error, Result};
 /// The limit of the format's own reader.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-const ENCODINGS: [(Dtype, Encoding); 12] = [
+const ENCODINGS: [(Dtype, Encoding); 13] = [
     (Dtype::F32, Encoding::Plain(DType::F32)),
     (Dtype::F16, Encoding::Plain(DType::F16)),
     (Dtype::BF16, Encoding::Plain(DType::BF16)),
@@ -26,6 +26,7 @@ const ENCODINGS: [(Dtype, Encoding); 12] = [
     (Dtype::I16, Encoding::I16),
     (Dtype::U32, Encoding::U32),
     (Dtype::F64, Encoding::F64),
+    (Dtype::F8_E4M3, Encoding::Fp8),
 ];
 
 /// Whether a file that starts so is a safetensors file: a length, then a JSON object.

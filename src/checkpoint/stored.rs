@@ -6,6 +6,8 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use half::f16;
+
 use crate::backend::Bytes;
 use crate::{Context, DType, Error, Result, Tensor};
 
@@ -76,6 +78,8 @@ pub(super) enum Encoding {
     I16,
     U32,
     F64,
+    /// 8-bit floats with 4 bits of exponent and no infinity.
+    Fp8,
 }
 
 impl Encoding {
@@ -86,6 +90,7 @@ impl Encoding {
             Self::U8 | Self::I8 | Self::U16 | Self::I16 => DType::I32,
             Self::U32 => DType::I64,
             Self::F64 => DType::F32,
+            Self::Fp8 => DType::F16,
         }
     }
 
@@ -93,7 +98,7 @@ impl Encoding {
     pub fn byte_len(self, sizes: &[usize]) -> Result<usize, String> {
         let (block, bytes) = match self {
             Self::Plain(dtype) => (dtype.block_size(), dtype.type_size()),
-            Self::Bool | Self::U8 | Self::I8 => (1, 1),
+            Self::Bool | Self::U8 | Self::I8 | Self::Fp8 => (1, 1),
             Self::U16 | Self::I16 => (1, 2),
             Self::U32 => (1, 4),
             Self::F64 => (1, 8),
@@ -131,7 +136,21 @@ impl Encoding {
             Self::I16 => each(&raw, |x| i32::from(i16::from_le_bytes(x)).to_le_bytes()),
             Self::U32 => each(&raw, |x| i64::from(u32::from_le_bytes(x)).to_le_bytes()),
             Self::F64 => each(&raw, |x| (f64::from_le_bytes(x) as f32).to_le_bytes()),
+            Self::Fp8 => {
+                let table: [_; 256] = std::array::from_fn(|bits| widen_fp8(bits as u8));
+                each(&raw, |[x]| table[usize::from(x)].to_le_bytes())
+            }
         }
+    }
+}
+
+fn widen_fp8(bits: u8) -> f16 {
+    // Moved into an F16's fields, the bits stand for 2^-8 of their value.
+    let magnitude = f16::from_bits(u16::from(bits & 0x7f) << 7) * f16::from_f32(256.0);
+    match bits {
+        0x7f | 0xff => f16::NAN,
+        0x80.. => -magnitude,
+        _ => magnitude,
     }
 }
 
@@ -183,7 +202,7 @@ impl StoredTensor {
         &self.name
     }
 
-    /// The type that it loads as: narrow integers are widened, and F64 becomes F32.
+    /// The type that it loads as: narrow integers are widened, F64 becomes F32, and FP8 F16.
     pub fn dtype(&self) -> DType {
         self.encoding.dtype()
     }
@@ -211,20 +230,18 @@ impl StoredTensor {
         ctx.tensor_from_bytes(self.dtype(), &self.sizes, self.bytes(self.mmap)?)
     }
 
-    /// Reads tensors of one type into memory, end to end, as one tensor of `sizes`.
-    pub(crate) fn read_joined<'a>(
-        ctx: &Context,
-        parts: impl Iterator<Item = &'a Self>,
-        sizes: &[usize],
-    ) -> Result<Tensor> {
-        let mut parts = parts.peekable();
-        let dtype = parts.peek().map_or(DType::F32, |part| part.dtype());
-        let (mut bytes, len) = (Vec::new(), dtype.bytes(sizes.iter().product()));
-        bytes.try_reserve_exact(len).map_err(|_| Error::out_of_host_memory(len))?;
-        for part in parts {
-            bytes.extend_from_slice(&part.bytes(false)?);
-        }
-        ctx.tensor_from_bytes(dtype, sizes, bytes.into())
+    pub(crate) fn is_fp8(&self) -> bool {
+        self.encoding == Encoding::Fp8
+    }
+
+    /// Whether [`load`](Self::load) gives the file's own memory.
+    pub(crate) fn is_mapped(&self) -> bool {
+        self.mmap && matches!(self.encoding, Encoding::Plain(_))
+    }
+
+    /// The bytes as they are in the file.
+    pub(crate) fn raw(&self) -> Result<Vec<u8>> {
+        self.source.read(self.offset, self.len)
     }
 
     /// Whether the two are stored alike, byte for byte.

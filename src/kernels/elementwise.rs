@@ -36,8 +36,15 @@ pub(crate) enum Unary {
     Gelu,
     GeluTanh,
     // These cost as little as a copy, so composing them would take several times as long.
-    Clamp { min: f32, max: f32 },
-    LeakyRelu { slope: f32 },
+    Clamp {
+        min: f32,
+        max: f32,
+    },
+    LeakyRelu {
+        slope: f32,
+    },
+    /// With PyTorch's defaults: a beta of 1 and a threshold of 20.
+    Softplus,
     Hardsigmoid,
     Hardswish,
 }
@@ -175,6 +182,7 @@ pub(super) fn unary_run(isa: Isa, op: Unary, x: &[f32], out: &mut [f32]) {
         Unary::LeakyRelu { slope } => {
             with_settings(isa, x, out, move |x| x * if x > 0.0 { 1.0 } else { slope })
         }
+        Unary::Softplus => apply!(|x| if x > 20.0 { x } else { math::ln_1p(math::exp(x)) }),
         Unary::Hardsigmoid => apply!(|x| limited(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)),
         Unary::Hardswish => apply!(|x| limited(x + 3.0, 0.0, 6.0) * (1.0 / 6.0) * x),
     }

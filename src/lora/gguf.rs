@@ -9,6 +9,8 @@ use crate::nn::{StateDict, join};
 use crate::{Context, Error, Result};
 
 const ALPHA: &str = "adapter.lora.alpha";
+/// The one matrix that llama.cpp keeps transposed.
+const EMBEDDING_A: &str = "token_embd.weight.lora_a";
 const ARCHITECTURE: &str = "general.architecture";
 
 pub(super) fn read(ctx: &Context, file: &Gguf, origin: &Origin) -> Result<Adapter> {
@@ -28,7 +30,11 @@ pub(super) fn read(ctx: &Context, file: &Gguf, origin: &Origin) -> Result<Adapte
         return refuse(format!("the adapter is for a {theirs:?} model, but this one is {ours:?}"));
     }
 
-    let mut adapter = Adapter::from_tensors(file.path(), &file.state_dict(ctx)?, role)?;
+    let mut tensors = file.state_dict(ctx)?;
+    if let Some(by_token) = tensors.get(EMBEDDING_A).filter(|a| a.dim() == 2) {
+        tensors.insert(EMBEDDING_A, by_token.t().contiguous());
+    }
+    let mut adapter = Adapter::from_tensors(file.path(), &tensors, role)?;
     match metadata.get::<f32>(ALPHA)? {
         // llama.cpp then leaves the product unscaled.
         None | Some(0.0) => {}
@@ -48,7 +54,9 @@ fn role(name: &str) -> Role<'_> {
 pub(super) fn write(adapter: &Adapter, origin: &Origin, path: &Path) -> Result<()> {
     let ((alpha, layers), mut tensors) = (adapter.with_one_alpha(), StateDict::new());
     for (layer, [a, b]) in layers {
-        tensors.extend([(join(layer, "weight.lora_a"), a), (join(layer, "weight.lora_b"), b)]);
+        let key = join(layer, "weight.lora_a");
+        let a = if key == EMBEDDING_A { a.t() } else { a };
+        tensors.extend([(key, a), (join(layer, "weight.lora_b"), b)]);
     }
     let mut metadata = Metadata::new();
     if let Some(architecture) = origin.architecture() {

@@ -1,7 +1,7 @@
 //! LoRA: fine-tuning through two small matrices beside each frozen weight, of any type.
 //!
-//! The functions take any [`Module`] or a [`Model`]. For a `Model` of a built-in architecture they
-//! also translate between GGUF's names and transformers', so an adapter from either side fits a
+//! The functions take any [`Module`] or a [`Model`]. For a `Model` with an
+//! [`Architecture`](crate::model::architecture::Architecture), they also translate between GGUF's names and transformers', so an adapter from either side fits a
 //! model from either side.
 //!
 //! ```
@@ -24,6 +24,7 @@ mod adapter;
 mod config;
 mod gguf;
 mod peft;
+mod site;
 
 use std::path::Path;
 
@@ -35,7 +36,7 @@ use crate::model::{Model, Origin};
 use crate::nn::derived::{MemberMut, MemberRef};
 use crate::nn::pattern::Pattern;
 use crate::nn::{Linear, LowRank, Module, layers_mut, require_grads};
-use crate::{DType, Error, Result, no_grad};
+use crate::{Error, Result};
 
 /// What can have adapters: any [`Module`], or a [`Model`].
 pub trait Adaptable: sealed::Adaptable {}
@@ -121,7 +122,8 @@ pub fn add(target: &mut (impl Adaptable + ?Sized), config: &LoraConfig) -> Resul
 
 /// Applies the adapter in a GGUF file, or in a PEFT folder or its safetensors file.
 ///
-/// It is frozen, with dropout off, and adds to any adapter that is there already. If it does not
+/// It is frozen, with dropout off, and adds to any adapter that is there already. It may adapt an
+/// embedding, and may replace the embedding and the head with ones for more tokens. If it does not
 /// fit, the error lists why and nothing changes.
 pub fn load(target: &mut (impl Adaptable + ?Sized), path: impl AsRef<Path>) -> Result<()> {
     load_scaled(target, path, 1.0)
@@ -147,13 +149,15 @@ pub fn load_scaled(
         None => peft::read(&ctx, &file, &origin)?,
     };
     adapter.layers.values_mut().for_each(|layer| layer.alpha *= scale);
+    adapter.changes =
+        adapter.changes.into_iter().map(|(key, change)| (key, change * scale)).collect();
     adapter.attach(target)
 }
 
 /// Writes the adapters as PEFT does: `adapter_config.json` and `adapter_model.safetensors` in
 /// `folder`, which is made if need be.
 pub fn save_peft(target: &(impl Adaptable + ?Sized), folder: impl AsRef<Path>) -> Result<()> {
-    peft::write(&Adapter::of(target.root())?, &target.origin(), folder.as_ref())
+    peft::write(&Adapter::of(target)?, &target.origin(), folder.as_ref())
 }
 
 /// Writes the adapters as a file for llama.cpp's `--lora`.
@@ -161,7 +165,7 @@ pub fn save_peft(target: &(impl Adaptable + ?Sized), folder: impl AsRef<Path>) -
 /// llama.cpp takes it only if it names an architecture, which it does for a [`Model`] that was
 /// loaded from a checkpoint.
 pub fn save_gguf(target: &(impl Adaptable + ?Sized), path: impl AsRef<Path>) -> Result<()> {
-    gguf::write(&Adapter::of(target.root())?, &target.origin(), path.as_ref())
+    gguf::write(&Adapter::of(target)?, &target.origin(), path.as_ref())
 }
 
 /// Adds each adapter into its layer's weight and removes it, so that it costs no more time.
@@ -170,12 +174,6 @@ pub fn save_gguf(target: &(impl Adaptable + ?Sized), path: impl AsRef<Path>) -> 
 /// anyway, call [`Module::to`]. After an error, the layers that are not yet merged keep their
 /// adapters.
 pub fn merge(target: &mut (impl Adaptable + ?Sized)) -> Result<()> {
-    for (_, layer) in layers_mut::<Linear>(target.root_mut()) {
-        let (weight, Some(lora)) = (&layer.weight, &layer.lora) else { continue };
-        let dtype = if weight.dtype().is_quantized() { DType::F16 } else { weight.dtype() };
-        let merged = no_grad(|| (weight + (&lora.b * lora.scale()).matmul(&lora.a)).to(dtype));
-        merged.eval()?;
-        (layer.weight, layer.lora) = (merged.requires_grad_(weight.requires_grad()), None);
-    }
-    Ok(())
+    site::merge_linear(target.root_mut())?;
+    site::merge_embeddings(target.root_mut())
 }

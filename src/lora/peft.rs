@@ -4,13 +4,12 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::adapter::{Adapter, Role};
 use crate::checkpoint::{Checkpoint, read_json, save_safetensors};
-use crate::model::Origin;
+use crate::model::{Origin, Translated};
 use crate::nn::{Dropout, LowRank, Module, StateDict, join};
 use crate::{Context, Error, Result};
 
@@ -32,8 +31,8 @@ const VARIANTS: [&str; 10] = [
     "use_dora",
     "use_qalora",
 ];
-/// Values of `init_lora_weights` that also change the base weights.
-const REBASING: [&str; 4] = ["corda", "lora_ga", "olora", "pissa"];
+/// The names in `init_lora_weights` that are known to leave the base weights alone.
+const PLAIN_STARTS: [&str; 5] = ["eva", "gaussian", "mica", "nora", "orthogonal"];
 
 #[derive(Deserialize)]
 struct Settings {
@@ -62,22 +61,36 @@ pub(super) fn read(ctx: &Context, file: &Checkpoint, origin: &Origin) -> Result<
     let config = file.path().with_file_name(CONFIG);
     let settings = Settings::read(&config)?;
     let theirs = Adapter::from_tensors(file.path(), &file.state_dict(ctx)?, role)?;
-    let mut ours = Adapter { layers: IndexMap::new(), replacements: StateDict::new() };
+    let mut ours = Adapter::default();
     for (name, LowRank { a, b, .. }) in theirs.layers {
+        if origin.leaves_out(&format!("{name}.weight")) {
+            continue;
+        }
         let mut alpha = settings.alpha_of(&name).map_err(|why| Error::format(&config, why))?;
         if settings.use_rslora == Some(true) {
             alpha *= (a.size(0) as f32).sqrt();
         }
         let mut dropout = settings.lora_dropout.filter(|&p| p > 0.0).map(Dropout::new);
         dropout.iter_mut().for_each(Module::eval);
-        let path = origin.layer_path(&name);
-        let b = origin.rows_from_transformers(&path, &b).contiguous();
-        ours.layers.insert(path, LowRank { a, b, alpha, dropout });
+        for part in origin.pair_from_transformers(&name, [&a, &b])? {
+            match part {
+                Translated::Pair(path, [a, b]) => {
+                    ours.layers.insert(path, LowRank { a, b, alpha, dropout: dropout.clone() });
+                }
+                Translated::Change(key, product) => {
+                    ours.changes.insert(key, product * (alpha / a.size(0) as f32));
+                }
+            }
+        }
+    }
+    if ours.layers.is_empty() && ours.changes.is_empty() {
+        return Err(Error::format(file.path(), "it adapts only parts that the model leaves out"));
     }
     for (name, tensor) in theirs.replacements {
         let name = unprefixed(&name).replace(".base_layer.", ".");
-        let (key, tensor) = origin.tensor_from_transformers(&name, &tensor)?;
-        ours.replacements.insert(key, tensor.contiguous());
+        if !origin.leaves_out(&name) {
+            ours.replacements.extend(origin.tensors_from_transformers(&name, &tensor)?);
+        }
     }
     Ok(ours)
 }
@@ -86,13 +99,15 @@ fn unprefixed(name: &str) -> &str {
     name.strip_prefix(PREFIX).map_or(name, |rest| rest.trim_start_matches('.'))
 }
 
-/// A state dict that was saved by hand has the adapter's name before `.weight`.
+/// A state dict that was saved by hand has the adapter's name after the matrix's.
 fn role(name: &str) -> Role<'_> {
-    let layer = |matrix| {
-        let (layer, _) = name.rsplit_once(matrix).filter(|_| name.ends_with(".weight"))?;
+    let layer = |which| {
+        let linear =
+            name.rsplit_once(&format!("lora_{which}.")).filter(|_| name.ends_with(".weight"));
+        let (layer, _) = linear.or(name.rsplit_once(&format!("lora_embedding_{which}")))?;
         Some(unprefixed(layer).trim_end_matches('.'))
     };
-    (layer("lora_A.").map(Role::A)).or(layer("lora_B.").map(Role::B)).unwrap_or(Role::Replacement)
+    (layer("A").map(Role::A)).or(layer("B").map(Role::B)).unwrap_or(Role::Replacement)
 }
 
 impl Settings {
@@ -112,9 +127,10 @@ impl Settings {
         if let Some(key) = VARIANTS.into_iter().find(is_set) {
             return refuse(format!("{key} is not supported"));
         }
-        let init = config["init_lora_weights"].as_str().unwrap_or_default();
-        if REBASING.iter().any(|method| init.starts_with(method)) {
-            return refuse(format!("{init:?} changed the base weights: convert it to plain LoRA"));
+        let init = config["init_lora_weights"].as_str();
+        if let Some(init) = init.filter(|init| !PLAIN_STARTS.contains(&&*init.to_lowercase())) {
+            let advice = "may have changed the base weights: convert it to plain LoRA";
+            return refuse(format!("init_lora_weights = {init:?} {advice}"));
         }
         let settings: Self = serde_path_to_error::deserialize(&config)
             .map_err(|error| Error::format(path, error.to_string()))?;
@@ -143,15 +159,27 @@ impl Settings {
 }
 
 pub(super) fn write(adapter: &Adapter, origin: &Origin, folder: &Path) -> Result<()> {
-    let ((alpha, layers), first) = (adapter.with_one_alpha(), &adapter.layers[0]);
+    // Layers of ours that are parts of one of theirs join, and their ranks add up.
+    let mut theirs = Adapter::default();
+    for (path, lora) in &adapter.layers {
+        let [a, b] = origin.pair_to_transformers(path, [lora.a.clone(), lora.b.clone()])?;
+        let (name, lora) = (origin.layer_name(path), LowRank { a, b, ..lora.clone() });
+        theirs.embeddings.extend(adapter.embeddings.contains(path).then(|| name.clone()));
+        let whole = theirs.layers.get(&name).map(|part| part.joined(&lora));
+        theirs.layers.insert(name, whole.unwrap_or(lora));
+    }
+    let ((alpha, layers), first) = (theirs.with_one_alpha(), &theirs.layers[0]);
     let (mut tensors, mut names, mut ranks) = (StateDict::new(), Vec::new(), json!({}));
-    for (path, [a, b]) in layers {
-        let (name, b) = (origin.layer_name(path), origin.rows_to_transformers(path, &b));
-        if a.size(0) != first.rank() {
-            ranks[&name] = a.size(0).into();
+    for (name, pair) in layers {
+        if pair[0].size(0) != first.rank() {
+            ranks[name] = pair[0].size(0).into();
         }
-        let key = |matrix| join(&join(PREFIX, &name), matrix);
-        tensors.extend([(key("lora_A.weight"), a), (key("lora_B.weight"), b)]);
+        let matrices = match theirs.embeddings.contains(name) {
+            true => ["lora_embedding_A", "lora_embedding_B"],
+            false => ["lora_A.weight", "lora_B.weight"],
+        };
+        tensors
+            .extend(matrices.map(|matrix| join(&join(PREFIX, name), matrix)).into_iter().zip(pair));
         names.push(name);
     }
     let config = json!({
@@ -163,7 +191,7 @@ pub(super) fn write(adapter: &Adapter, origin: &Origin, folder: &Path) -> Result
         "lora_alpha": alpha,
         "lora_dropout": first.dropout.as_ref().map_or(0.0, Dropout::p),
         "target_modules": names,
-        "fan_in_fan_out": origin.architecture() == Some("gpt2"),
+        "fan_in_fan_out": adapter.layers.keys().any(|path| origin.is_transposed(path)),
         "bias": "none",
     });
 

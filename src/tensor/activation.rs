@@ -29,6 +29,9 @@ impl Tensor {
     pub fn softplus_with(&self, beta: impl Scalar, threshold: impl Scalar) -> Self {
         let x = self.floats_only("softplus");
         let is_plain = beta.number().to_f64() == 1.0;
+        if is_plain && threshold.number().to_f64() == 20.0 {
+            return x.unary(Unary::Softplus);
+        }
         let scaled = if is_plain { x.clone() } else { &x * beta };
         let curve = scaled.exp().log1p();
         let result = scaled.gt(threshold).if_else(&x, if is_plain { curve } else { curve / beta });

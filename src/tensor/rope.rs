@@ -92,6 +92,13 @@ impl RopeConfig {
         self.map(|pair, frequency| frequency / factors[pair])
     }
 
+    /// Turns only the first `share` of the pairs, at the frequencies that they have among all of
+    /// them: transformers' `proportional` type.
+    pub fn proportional(self, share: f32) -> Self {
+        let turned = (share * self.rotation.frequencies.len() as f32) as usize;
+        self.map(|pair, frequency| if pair < turned { frequency } else { 0.0 })
+    }
+
     /// Llama 3's scaling: pairs that turn fewer than `low` times in the original context are
     /// slowed by `factor`, those that turn more than `high` times are not, and the rest in part.
     pub fn llama3(self, factor: f32, low: f32, high: f32, original_context: usize) -> Self {

@@ -54,7 +54,7 @@ fn folders_without_readable_weights_say_why() {
 #[test]
 fn damaged_files_say_why() {
     let whole = fs::read(fixture("gpt2/model.safetensors")).unwrap();
-    let header = br#"{"w":{"dtype":"F8_E4M3","shape":[1],"data_offsets":[0,1]}}"#;
+    let header = br#"{"w":{"dtype":"F8_E5M2","shape":[1],"data_offsets":[0,1]}}"#;
     let float8 = [&(header.len() as u64).to_le_bytes()[..], header, &[0]].concat();
     let cases: [(_, &[u8], _); 8] = [
         ("model.safetensors", b"", "empty"),
@@ -63,7 +63,7 @@ fn damaged_files_say_why() {
         ("model.safetensors", &whole[..whole.len() - 1], "truncated"),
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
         ("model.safetensors", b"<html>Not found</html>", "not a safetensors file"),
-        ("model.safetensors", &float8, "\"w\" has the unsupported type F8_E4M3"),
+        ("model.safetensors", &float8, "\"w\" has the unsupported type F8_E5M2"),
         ("config.json", b"{\"a\": 1,\n}", "line 2"),
     ];
     for (file, content, cause) in cases {

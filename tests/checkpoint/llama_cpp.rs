@@ -82,8 +82,8 @@ fn llama_cpp_gives_the_logits_of_transformers_or_convert_says_why_not() {
         assert!(expected.error(&logits) < tolerance, "{name}: {}", expected.error(&logits));
     }
     warned.sort();
-    let beyond_llama_cpp =
-        "gpt2-layer-scale mistral-window phi3-window qwen2-window-yarn qwen3-moe-mixed";
+    let beyond_llama_cpp = "gpt2-layer-scale mamba2-limited mistral-window phi3-window \
+        qwen2-window-yarn qwen3-moe-mixed qwen3-next-mixed";
     assert_eq!(warned.join(" "), beyond_llama_cpp);
 }
 

@@ -6,6 +6,8 @@ mod folders;
 mod gguf;
 mod llama_cpp;
 mod mutation;
+mod published;
 mod refusals;
+mod registered;
 mod saving;
 mod support;

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use ggml_torch::checkpoint::{Gguf, Value};
-use ggml_torch::model::Model;
+use ggml_torch::checkpoint::{Gguf, Value, save_gguf};
+use ggml_torch::model::{FileType, Model};
 use ggml_torch::text::Tokenizer;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{Rng, SeedableRng};
@@ -78,13 +78,16 @@ fn strange_values_in_gguf_settings() {
         "rope.scaling.yarn_beta_fast",
     ];
     let (mut rng, mut tally) = (Pcg64::seed_from_u64(2), Tally::default());
-    let mut names = models();
-    names.retain(|name| fixture(name).join("model.gguf").exists());
-    for name in names.iter().flat_map(|name| [name; 50]) {
-        let folder = edited_gguf(name, |metadata, _| {
-            let architecture = metadata.require::<String>("general.architecture").unwrap();
+    for name in models() {
+        let folder = scratch();
+        let file = Gguf::open(converted(fixture(&name), FileType::F32, &folder)).unwrap();
+        let (state, path) = (file.state_dict(&CTX).unwrap(), folder.path().join("strange.gguf"));
+        let architecture = file.metadata().require::<String>("general.architecture").unwrap();
+        for _ in 0..40 {
+            let mut metadata = file.metadata().clone();
             for _ in 0..rng.random_range(1..=2) {
-                let present = metadata.iter().skip(1).map(|(key, _)| key.to_owned());
+                let present = metadata.iter().map(|(key, _)| key.to_owned());
+                let present = present.filter(|key| key.starts_with(&architecture));
                 let keys = present.chain(OPTIONAL.map(|key| format!("{architecture}.{key}")));
                 let (key, edge) =
                     (keys.choose(&mut rng).unwrap(), *EDGES.choose(&mut rng).unwrap());
@@ -98,8 +101,9 @@ fn strange_values_in_gguf_settings() {
                 ];
                 metadata.insert(key, values.choose(&mut rng).unwrap().clone());
             }
-        });
-        tally.run(folder.path());
+            save_gguf(&path, &metadata, &state).unwrap();
+            tally.run(&path);
+        }
     }
     tally.assert_varied();
 }

@@ -14,7 +14,7 @@ fn gguf_settings_that_cannot_be_followed_are_named() {
         ("block_count", "two".into()),
         ("embedding_length", u64::MAX.into()),
         ("attention.head_count_kv", 3_u32.into()),
-        ("attention.head_count_kv", vec![2_u32, 1].into()),
+        ("attention.head_count_kv", vec![2_u32, 1, 1].into()),
         ("attention.value_length", 4_u32.into()),
         ("attention.layer_norm_rms_epsilon", (-1.0_f32).into()),
         ("attention.max_alibi_bias", 8.0_f32.into()),

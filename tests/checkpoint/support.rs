@@ -12,7 +12,7 @@ use ggml_torch::{Backend, BackendScheduler, Context, DType};
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// A file or folder that `tests/data/checkpoints/make.py` made.
+/// A file or folder that a script in `tests/data/checkpoints` made.
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/checkpoints").join(name)
 }
@@ -45,7 +45,7 @@ pub fn models() -> Vec<String> {
     let entries = fs::read_dir(fixture("")).unwrap().map(Result::unwrap);
     let folders = entries.filter(|entry| entry.path().join("expected.json").exists());
     let mut names: Vec<_> = folders.map(|entry| entry.file_name().into_string().unwrap()).collect();
-    assert!(names.len() >= 17);
+    assert!(names.len() >= 43);
     names.sort();
     names
 }

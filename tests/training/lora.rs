@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use ggml_torch::checkpoint::{Checkpoint, Gguf, Metadata, save_gguf};
+use ggml_torch::checkpoint::{Checkpoint, Gguf, Metadata, save_gguf, save_safetensors};
 use ggml_torch::lora::{self, LoraConfig};
 use ggml_torch::model::Model;
 use ggml_torch::nn::{Forward, KvCache, Linear, Module, Sequential, StateDict};
@@ -109,6 +109,39 @@ fn adapters_learn_on_quantized_weights_and_come_back_from_both_layouts() {
 }
 
 #[test]
+fn an_adapter_of_a_multimodal_model_loses_its_tower_and_keeps_its_prefix() {
+    let (ctx, base, folder) =
+        (context(), tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let text = Checkpoint::open("tests/data/checkpoints/qwen3.5").unwrap();
+    let config: serde_json::Value = text.config().unwrap();
+    let config = serde_json::json!({ "model_type": "qwen3_5", "text_config": config });
+    fs::write(base.path().join("config.json"), config.to_string()).unwrap();
+    let weights = text.state_dict(&ctx).unwrap().rename("model", "model.language_model").unwrap();
+    save_safetensors(base.path().join("model.safetensors"), &weights).unwrap();
+
+    let (source, file) = ("tests/data/training/adapters/qwen3.5", "adapter_model.safetensors");
+    let read =
+        |folder: &Path| Checkpoint::open(folder.join(file)).unwrap().state_dict(&ctx).unwrap();
+    let theirs = read(source.as_ref());
+    let theirs = theirs.rename("base_model.model.model", "base_model.model.model.language_model");
+    let (theirs, config) = (theirs.unwrap(), "adapter_config.json");
+    let mut with_tower = theirs.clone();
+    for (matrix, sizes) in [("A", [1, 5]), ("B", [5, 1])] {
+        let key = format!("base_model.model.model.visual.blocks.0.attn.qkv.lora_{matrix}.weight");
+        with_tower.insert(key, ctx.ones(sizes));
+    }
+    save_safetensors(folder.path().join(file), &with_tower).unwrap();
+    fs::copy(Path::new(source).join(config), folder.path().join(config)).unwrap();
+
+    let mut model = Model::open(&ctx, &base).unwrap();
+    lora::load(&mut model, folder.path()).unwrap();
+    lora::save_peft(&model, folder.path()).unwrap();
+    let ours = read(folder.path());
+    assert_eq!(ours.len(), theirs.len());
+    assert!(theirs.iter().all(|(key, matrix)| ours[key] == *matrix));
+}
+
+#[test]
 fn any_module_takes_adapters_under_its_own_names() {
     let (ctx, folder) = (context(), tempfile::tempdir().unwrap());
     let (layer, x) = (Linear::new(&ctx, 3, 2), ctx.randn((50, 3)));
@@ -176,6 +209,8 @@ fn what_does_not_fit_is_refused_by_name_and_changes_nothing() {
         (r#"{"peft_type": "IA3"}"#, "IA3"),
         (r#"{"use_dora": true}"#, "use_dora"),
         (r#"{"init_lora_weights": "pissa_niter_4"}"#, "pissa"),
+        (r#"{"init_lora_weights": "loftq"}"#, "loftq"),
+        (r#"{"init_lora_weights": "astra"}"#, "astra"),
         (r#"{"lora_alpha": "8"}"#, "lora_alpha"),
         (r#"{"lora_dropout": 2}"#, "lora_dropout"),
         (r#"{"alpha_pattern": {"(q|k)_proj": 2}}"#, "alpha_pattern"),

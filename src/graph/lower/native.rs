@@ -264,6 +264,9 @@ fn function(op: Unary, on_device: bool) -> Option<Function> {
         // On the CPU the first drops NaN, and the second reads a table of F16 values.
         Unary::Relu if on_device => Function::Relu,
         Unary::GeluTanh if on_device => Function::GeluTanh,
+        // The first drops NaN, and the second rounds results below 1e-7 to zero.
+        Unary::Clamp { min, max } if on_device => Function::Clamp { min, max },
+        Unary::Softplus if on_device => Function::Softplus,
         _ => return None,
     })
 }

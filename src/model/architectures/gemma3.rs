@@ -1,89 +1,73 @@
-//! Gemma 3's text model: norms on both sides of each sublayer, and mostly sliding attention.
+//! Gemma 3's text model: Gemma 2 with norms on the heads in place of the cap on the scores, and
+//! mostly sliding attention.
 
-use super::llama::{Attention, feed_forward};
-use crate::model::CausalLm;
-use crate::model::loading::Config;
-use crate::nn::{Embedding, Forward, KvCache, LayerCache, Linear, Module, RMSNorm};
-use crate::{Context, Pairing, Tensor};
+use ggml_torch::model::CausalLm;
+use ggml_torch::model::architecture::*;
+use ggml_torch::{Pairing, Result};
+use serde_json::json;
 
-#[derive(Module)]
-pub(in crate::model) struct Gemma3 {
-    token_embd: Embedding,
-    blk: Vec<Block>,
-    output_norm: RMSNorm,
-    output: Linear,
-    logit_cap: Option<f32>,
-    context_length: usize,
-}
+use super::gemma2;
 
-impl Gemma3 {
-    pub fn new(ctx: &Context, config: &Config) -> Self {
-        let global = config.rope.paired(Pairing::Halves);
-        let local = config.rope.local().paired(Pairing::Halves);
-        let norm = || config.rms_norm(ctx, config.width);
-        let block = |layer| {
-            let rope = if config.window(layer).is_some() { &local } else { &global };
-            Block {
-                attn_norm: norm(),
-                attention: Attention::new(ctx, config, layer, rope).normalized(ctx, config),
-                post_attention_norm: norm(),
-                ffn_norm: norm(),
-                mlp: feed_forward(ctx, config, layer),
-                post_ffw_norm: norm(),
-            }
-        };
-        let token_embd = Embedding::new(ctx, config.vocab_size, config.width);
-        Self {
-            blk: (0..config.layers).map(block).collect(),
-            output_norm: norm(),
-            output: config.head(&token_embd),
-            token_embd,
-            logit_cap: config.logit_cap,
-            context_length: config.context_length,
+const LAYERS_OF_27B: usize = 62;
+/// Records what the queries' norm was multiplied by, for adapters that replace it.
+const QUERY_NORM_SCALE: &str = "attention.query_norm_scale";
+
+pub struct Gemma3;
+
+impl Architecture for Gemma3 {
+    fn names(&self) -> &[&str] {
+        &["gemma3"]
+    }
+
+    fn model_types(&self) -> &[&str] {
+        &["gemma3_text", "gemma3"]
+    }
+
+    fn describe(&self, hf: &mut HfConfig, out: &mut GgufConfig) -> Result<()> {
+        hf.refuse("attn_logit_softcapping")?;
+        hf.assume(json!({
+            "max_position_embeddings": 131_072, "rope_theta": 1e6, "rope_local_base_freq": 1e4,
+        }));
+        gemma2::describe(hf, out, hf.get("sliding_window_pattern")?.unwrap_or(6))?;
+        // GGUF cannot state the scale of the scores, but the queries' norm can carry it.
+        let correction = gemma2::query_correction(hf, out, LAYERS_OF_27B)?;
+        if correction != 1.0 {
+            out.set(QUERY_NORM_SCALE, correction);
         }
+        hf.describe_layer_ropes(out)
     }
-}
 
-impl CausalLm for Gemma3 {
-    fn forward(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
-        let width = self.token_embd.weight.size(1);
-        let mut x = self.token_embd.forward(tokens) * (width as f32).sqrt();
-        for (layer, block) in self.blk.iter().enumerate() {
-            x = block.forward(&x, positions, cache.layer(layer));
+    fn defaults(&self, config: &mut GgufConfig) -> Result<()> {
+        // Ollama's files leave out the scaling that all the models with this context have.
+        let is_from_ollama = config.positive("rope.freq_base")?.is_none()
+            || config.optional_count("mm.tokens_per_image")?.is_some();
+        if is_from_ollama && config.count("context_length")? >= 131_072 {
+            config.assume("rope.scaling.type", "linear");
+            config.assume("rope.scaling.factor", 8.0_f32);
         }
-        x
+        config.rename("rope.global.freq_base", "rope.freq_base");
+        config.rename("rope.local.freq_base", "rope.freq_base_swa");
+        config.assume("rope.freq_base", 1e6_f32);
+        config.assume("rope.freq_base_swa", 1e4_f32);
+        gemma2::defaults(config, 6);
+        Ok(())
     }
 
-    fn logits(&self, hidden: &Tensor) -> Tensor {
-        let logits = self.output.forward(&self.output_norm.forward(hidden));
-        self.logit_cap.map(|cap| (&logits / cap).tanh() * cap).unwrap_or(logits)
+    fn tensors(&self, config: &GgufConfig, map: &mut TensorMap) -> Result<()> {
+        gemma2::Gemma2.tensors(config, map)?;
+        gemma2::add_one(map, &["attn_q_norm", "attn_k_norm"]);
+        if let Some(scale) = config.positive(QUERY_NORM_SCALE)? {
+            map.rule("attn_q_norm").map(move |weight| weight * scale);
+        }
+        Ok(())
     }
 
-    fn vocab_size(&self) -> usize {
-        self.token_embd.weight.size(0)
-    }
-
-    fn context_length(&self) -> usize {
-        self.context_length
-    }
-}
-
-#[derive(Module)]
-struct Block {
-    attn_norm: RMSNorm,
-    #[module(flatten)]
-    attention: Attention,
-    post_attention_norm: RMSNorm,
-    ffn_norm: RMSNorm,
-    #[module(flatten)]
-    mlp: Box<dyn Forward>,
-    post_ffw_norm: RMSNorm,
-}
-
-impl Block {
-    fn forward(&self, x: &Tensor, positions: &Tensor, cache: &mut LayerCache) -> Tensor {
-        let mixed = self.attention.forward(&self.attn_norm.forward(x), positions, cache);
-        let x = x + self.post_attention_norm.forward(&mixed);
-        &x + self.post_ffw_norm.forward(&self.mlp.forward(&self.ffn_norm.forward(&x)))
+    fn build(&self, config: &GgufConfig) -> Result<Box<dyn CausalLm>> {
+        let full = Rope::new(config)?.paired(Pairing::Halves);
+        let sliding = Rope::sliding(config, config.head_dim()?)?.paired(Pairing::Halves);
+        gemma2::decoder(config, LAYERS_OF_27B, |layer| {
+            let rope = if config.window(layer)?.is_some() { &sliding } else { &full };
+            Attention::new(config, layer, Some(rope))?.normalized(config)
+        })
     }
 }

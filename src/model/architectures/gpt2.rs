@@ -1,46 +1,118 @@
 //! GPT-2: learned positions, layer norms and no gate.
 
-use crate::model::CausalLm;
-use crate::model::loading::Config;
-use crate::nn::{Activation, Embedding, Forward, KvCache, LayerCache, LayerNorm, Linear, Module};
-use crate::{AttentionOptions, Context, Tensor};
+use ggml_torch::model::CausalLm;
+use ggml_torch::model::architecture::*;
+use ggml_torch::nn::{
+    Activation, Embedding, Forward, KvCache, LayerCache, LayerNorm, Linear, Module,
+};
+use ggml_torch::{AttentionOptions, Result, Tensor};
+use serde_json::json;
+
+const EPS: &str = "attention.layer_norm_epsilon";
+const SCALE_BY_LAYER: &str = "attention.scale_by_inverse_layer";
+
+pub struct Gpt2;
+
+impl Architecture for Gpt2 {
+    fn names(&self) -> &[&str] {
+        &["gpt2"]
+    }
+
+    fn model_types(&self) -> &[&str] {
+        &["gpt2"]
+    }
+
+    fn describe(&self, hf: &mut HfConfig, out: &mut GgufConfig) -> Result<()> {
+        hf.rename(&[
+            ("n_embd", "hidden_size"),
+            ("n_inner", "intermediate_size"),
+            ("n_layer", "num_hidden_layers"),
+            ("n_head", "num_attention_heads"),
+            ("n_positions", "max_position_embeddings"),
+            ("activation_function", "hidden_act"),
+        ]);
+        hf.assume(json!({
+            "intermediate_size": hf.require::<usize>("hidden_size")?.saturating_mul(4),
+            "max_position_embeddings": 1024, "rms_norm_eps": 1e-5, "hidden_act": "gelu_new",
+            "tie_word_embeddings": true,
+        }));
+        hf.describe_sizes(out)?;
+        hf.describe_attention(out)?;
+        out.rename("attention.layer_norm_rms_epsilon", EPS);
+        if hf.get("scale_attn_weights")? == Some(false) {
+            out.set("attention.scale", 1.0_f32);
+        }
+        out.set(SCALE_BY_LAYER, hf.get("scale_attn_by_inverse_layer_idx")?.unwrap_or(false));
+        Ok(())
+    }
+
+    fn defaults(&self, config: &mut GgufConfig) -> Result<()> {
+        config.assume(EPS, 1e-5_f32);
+        config.extension("hidden_activation", "gelu_pytorch_tanh");
+        config.extension(SCALE_BY_LAYER, false);
+        Ok(())
+    }
+
+    fn tensors(&self, _: &GgufConfig, map: &mut TensorMap) -> Result<()> {
+        map.prefixes("transformer", "h");
+        map.layers(&[("wte", "token_embd"), ("wpe", "position_embd"), ("ln_f", "output_norm")]);
+        map.layers(&[("ln_1", "attn_norm"), ("ln_2", "ffn_norm")]);
+        // transformers' `Conv1D` is `[in, out]`.
+        map.layer("attn.c_attn", "attn_qkv").transpose();
+        map.layer("attn.c_proj", "attn_output").transpose();
+        map.layer("mlp.c_fc", "ffn_up").transpose();
+        map.layer("mlp.c_proj", "ffn_down").transpose();
+        map.ignore("h.*.attn.bias");
+        map.ignore("h.*.attn.masked_bias");
+        Ok(())
+    }
+
+    fn build(&self, config: &GgufConfig) -> Result<Box<dyn CausalLm>> {
+        let (ctx, width, head_dim) = (config.context(), config.width()?, config.head_dim()?);
+        let (hidden, eps) = (config.count("feed_forward_length")?, config.positive(EPS)?);
+        let norm = || LayerNorm::new(ctx, width).eps(eps.unwrap_or(0.0));
+        let scale = config.positive("attention.scale")?.unwrap_or((head_dim as f32).sqrt().recip());
+        let block = |layer| {
+            let (heads, kv_heads) = config.heads(layer)?;
+            if heads * head_dim != width || kv_heads != heads {
+                return Err(
+                    config.invalid("attention.head_count", "does not divide the width evenly")
+                );
+            }
+            let divisor = if config.get(SCALE_BY_LAYER)? == Some(true) { layer + 1 } else { 1 };
+            Ok(Gpt2Block {
+                attn_norm: norm(),
+                attn_qkv: Linear::new(ctx, width, 3 * width),
+                attn_output: Linear::new(ctx, width, width),
+                ffn_norm: norm(),
+                ffn_up: Linear::new(ctx, width, hidden),
+                ffn_down: Linear::new(ctx, hidden, width),
+                activation: config.activation()?,
+                heads,
+                options: config.attention_options(layer)?.scale(scale / divisor as f32),
+            })
+        };
+        let token_embd = config.token_table(width)?;
+        Ok(Box::new(Gpt2Model {
+            position_embd: Embedding::new(ctx, config.count("context_length")?, width),
+            blk: (0..config.layers()?).map(block).collect::<Result<_>>()?,
+            output_norm: norm(),
+            output: config.head(&token_embd),
+            token_embd,
+        }))
+    }
+}
 
 #[derive(Module)]
-pub(in crate::model) struct Gpt2 {
+struct Gpt2Model {
     token_embd: Embedding,
     position_embd: Embedding,
-    blk: Vec<Block>,
+    blk: Vec<Gpt2Block>,
     output_norm: LayerNorm,
     output: Linear,
 }
 
-impl Gpt2 {
-    pub fn new(ctx: &Context, config: &Config) -> Self {
-        let Config { width, hidden, heads, activation, .. } = *config;
-        let norm = || LayerNorm::new(ctx, width).eps(config.eps);
-        let block = |layer| Block {
-            attn_norm: norm(),
-            attn_qkv: Linear::new(ctx, width, 3 * width),
-            attn_output: Linear::new(ctx, width, width),
-            ffn_norm: norm(),
-            ffn_up: Linear::new(ctx, width, hidden),
-            ffn_down: Linear::new(ctx, hidden, width),
-            activation,
-            heads,
-            options: config.attention(layer),
-        };
-        let token_embd = Embedding::new(ctx, config.vocab_size, width);
-        Self {
-            position_embd: Embedding::new(ctx, config.context_length, width),
-            blk: (0..config.layers).map(block).collect(),
-            output_norm: norm(),
-            output: config.head(&token_embd),
-            token_embd,
-        }
-    }
-}
-
-impl CausalLm for Gpt2 {
+impl CausalLm for Gpt2Model {
     fn forward(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
         let mut x = self.token_embd.forward(tokens) + self.position_embd.forward(positions);
         for (layer, block) in self.blk.iter().enumerate() {
@@ -67,7 +139,7 @@ impl CausalLm for Gpt2 {
 }
 
 #[derive(Module)]
-struct Block {
+struct Gpt2Block {
     attn_norm: LayerNorm,
     attn_qkv: Linear,
     attn_output: Linear,
@@ -79,7 +151,7 @@ struct Block {
     options: AttentionOptions,
 }
 
-impl Block {
+impl Gpt2Block {
     fn forward(&self, x: &Tensor, cache: &mut LayerCache) -> Tensor {
         let [b, t, _] = x.dims();
         let qkv = self.attn_qkv.forward(&self.attn_norm.forward(x));

@@ -1,14 +1,64 @@
 //! Phi-3: fused projections, and other RoPE frequencies once a sequence is long.
 
-use crate::model::CausalLm;
-use crate::model::loading::Config;
-use crate::nn::{Activation, Embedding, Forward, KvCache, LayerCache, Linear, Module, RMSNorm};
-use crate::{AttentionOptions, Context, Pairing, RopeConfig, Tensor};
+use ggml_torch::model::CausalLm;
+use ggml_torch::model::architecture::*;
+use ggml_torch::nn::{
+    Activation, Embedding, Forward, KvCache, LayerCache, Linear, Module, RMSNorm,
+};
+use ggml_torch::{AttentionOptions, Pairing, Result, RopeConfig, Tensor};
+use serde_json::json;
+
+pub struct Phi3;
+
+impl Architecture for Phi3 {
+    fn names(&self) -> &[&str] {
+        &["phi3"]
+    }
+
+    fn model_types(&self) -> &[&str] {
+        &["phi3"]
+    }
+
+    fn describe(&self, hf: &mut HfConfig, out: &mut GgufConfig) -> Result<()> {
+        hf.assume(json!({
+            "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5,
+        }));
+        hf.describe_sizes(out)?;
+        hf.describe_attention(out)?;
+        hf.describe_windows(out, vec![true; hf.layers()?])?;
+        hf.describe_rope(out, hf.rotary_dims()?)
+    }
+
+    fn tensors(&self, _: &GgufConfig, map: &mut TensorMap) -> Result<()> {
+        map.layer("mlp.gate_up_proj", "ffn_up");
+        Ok(())
+    }
+
+    fn build(&self, config: &GgufConfig) -> Result<Box<dyn CausalLm>> {
+        let (short, short_length, long) = match Rope::short_and_long(config)? {
+            Some((short, length, long)) => (short, Some(length), long),
+            None => (Rope::new(config)?, None, Rope::new(config)?),
+        };
+        let (layers, width) = (config.layers()?, config.width()?);
+        let token_embd = config.token_table(width)?;
+        Ok(Box::new(Phi3Model {
+            blk: (0..layers).map(|layer| Phi3Block::new(config, layer)).collect::<Result<_>>()?,
+            output_norm: config.rms_norm(width)?,
+            output: config.head(&token_embd),
+            token_embd,
+            short_rope: short.paired(Pairing::Halves),
+            long_rope: long.paired(Pairing::Halves),
+            short_length,
+            context_length: config.count("context_length")?,
+        }))
+    }
+}
 
 #[derive(Module)]
-pub(in crate::model) struct Phi3 {
+struct Phi3Model {
     token_embd: Embedding,
-    blk: Vec<Block>,
+    blk: Vec<Phi3Block>,
     output_norm: RMSNorm,
     output: Linear,
     short_rope: RopeConfig,
@@ -17,21 +67,7 @@ pub(in crate::model) struct Phi3 {
     context_length: usize,
 }
 
-impl Phi3 {
-    pub fn new(ctx: &Context, config: &Config) -> Self {
-        let token_embd = Embedding::new(ctx, config.vocab_size, config.width);
-        Self {
-            blk: (0..config.layers).map(|layer| Block::new(ctx, config, layer)).collect(),
-            output_norm: config.rms_norm(ctx, config.width),
-            output: config.head(&token_embd),
-            token_embd,
-            short_rope: config.rope.paired(Pairing::Halves),
-            long_rope: config.rope.long().paired(Pairing::Halves),
-            short_length: config.rope.short_length(),
-            context_length: config.context_length,
-        }
-    }
-
+impl Phi3Model {
     fn run(&self, tokens: &Tensor, at: &Tensor, rope: &RopeConfig, cache: &mut KvCache) -> Tensor {
         let mut x = self.token_embd.forward(tokens);
         for (layer, block) in self.blk.iter().enumerate() {
@@ -41,7 +77,7 @@ impl Phi3 {
     }
 }
 
-impl CausalLm for Phi3 {
+impl CausalLm for Phi3Model {
     fn forward(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
         self.run(tokens, positions, &self.short_rope, cache)
     }
@@ -68,7 +104,7 @@ impl CausalLm for Phi3 {
 }
 
 #[derive(Module)]
-struct Block {
+struct Phi3Block {
     attn_norm: RMSNorm,
     attn_qkv: Linear,
     attn_output: Linear,
@@ -82,21 +118,22 @@ struct Block {
     options: AttentionOptions,
 }
 
-impl Block {
-    fn new(ctx: &Context, config: &Config, layer: usize) -> Self {
-        let Config { width, hidden, heads, kv_heads, head_dim, activation, .. } = *config;
-        Self {
-            attn_norm: config.rms_norm(ctx, width),
-            attn_qkv: config.linear(ctx, "attn_qkv", width, (heads + 2 * kv_heads) * head_dim),
-            attn_output: config.linear(ctx, "attn_output", heads * head_dim, width),
-            ffn_norm: config.rms_norm(ctx, width),
-            ffn_up: config.linear(ctx, "ffn_up", width, 2 * hidden),
-            ffn_down: config.linear(ctx, "ffn_down", hidden, width),
-            activation,
+impl Phi3Block {
+    fn new(config: &GgufConfig, layer: usize) -> Result<Self> {
+        let (width, hidden) = (config.width()?, config.count("feed_forward_length")?);
+        let ((heads, kv_heads), head_dim) = (config.heads(layer)?, config.head_dim()?);
+        Ok(Self {
+            attn_norm: config.rms_norm(width)?,
+            attn_qkv: config.linear("attn_qkv", width, (heads + 2 * kv_heads) * head_dim),
+            attn_output: config.linear("attn_output", heads * head_dim, width),
+            ffn_norm: config.rms_norm(width)?,
+            ffn_up: config.linear("ffn_up", width, 2 * hidden),
+            ffn_down: config.linear("ffn_down", hidden, width),
+            activation: config.activation()?,
             heads,
             kv_heads,
-            options: config.attention(layer),
-        }
+            options: config.attention_options(layer)?,
+        })
     }
 
     fn forward(

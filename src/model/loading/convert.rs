@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use half::f16;
 
-use super::FileType;
+use super::architecture::Registry;
+use super::blueprint::Blueprint;
 use super::file_type::Proportions;
-use super::{Blueprint, Config};
+use super::{Architecture, FileType, GgufConfig};
 use crate::checkpoint::{Array, Checkpoint, Entry, Metadata, Value, Writer};
 use crate::nn::StateDict;
 use crate::{Context, DType, Error, Result, Tensor, text};
@@ -16,22 +17,12 @@ use crate::{Context, DType, Error, Result, Tensor, text};
 /// Elements that are converted at once.
 const PIECE: usize = 1 << 22;
 
-/// Keys that this library follows, and that llama.cpp ignores for the built-in architectures.
-const OURS_ALONE: [&str; 7] = [
-    "attention.scale",
-    "attention.scale_by_inverse_layer",
-    "expert_weights_norm",
-    "hidden_activation",
-    "rope.scaling.yarn_beta_fast",
-    "rope.scaling.yarn_beta_slow",
-    "rope.scaling.yarn_truncate",
-];
-
 /// What [`convert`] writes.
 #[derive(Clone)]
 #[must_use]
 pub struct ConvertOptions {
     file_type: FileType,
+    registry: Registry,
     weights: Option<StateDict>,
     progress: Arc<dyn Fn(u64, u64) + Send + Sync>,
 }
@@ -39,7 +30,14 @@ pub struct ConvertOptions {
 impl ConvertOptions {
     /// The checkpoint's own weights, in this precision.
     pub fn new(file_type: FileType) -> Self {
-        Self { file_type, weights: None, progress: Arc::new(|_, _| ()) }
+        let (registry, progress) = (Registry::default(), Arc::new(|_, _| ()));
+        Self { file_type, registry, weights: None, progress }
+    }
+
+    /// Adds an architecture of your own, in place of any built-in one with the same names.
+    pub fn register(mut self, architecture: impl Architecture) -> Self {
+        self.registry.add(architecture);
+        self
     }
 
     /// Writes these weights in place of the checkpoint's: the state dict of a model that was loaded
@@ -60,8 +58,8 @@ impl fmt::Debug for ConvertOptions {
     }
 }
 
-/// Writes a checkpoint of a built-in architecture to `path` as one GGUF file, with its tokenizer
-/// and chat template.
+/// Writes a checkpoint of a built-in or [registered](ConvertOptions::register) architecture to
+/// `path` as one GGUF file, with its tokenizer and chat template.
 ///
 /// One tensor is in memory at a time, and the file appears whole or not at all. It cannot replace
 /// a file of the checkpoint. A setting that llama.cpp would not follow is kept, with a warning in
@@ -90,18 +88,16 @@ pub fn convert(
             format!("{} is part of the model being converted: write another file", path.display());
         return Err(Error::InvalidArgument(why));
     }
-    let mut blueprint = Blueprint::new(ctx, checkpoint)?;
-    if let Some(state) = &options.weights {
-        blueprint.replace_weights(state)?;
-    }
-    let metadata = metadata(checkpoint, &blueprint, options.file_type)?;
-    let entries = entries(&blueprint, options.file_type);
-    warn(&blueprint, &entries);
+    let Blueprint { config, module, .. } =
+        Blueprint::new(ctx, checkpoint, &options.registry, options.weights.as_ref())?;
+    let metadata = metadata(checkpoint, &config, module.vocab_size(), options.file_type)?;
+    let entries = entries(&config, options.file_type)?;
+    warn(&config, &entries);
 
     let total = entries.iter().map(|entry| entry.nbytes() as u64).sum();
     let (mut writer, mut written) = (Writer::gguf(path, &metadata, &entries)?, 0);
-    for (entry, (_, weight)) in entries.iter().zip(blueprint.weights.iter()) {
-        let rows = weight.load(ctx)?.unsqueeze(0).flatten(0, -2);
+    for (entry, (_, weight)) in entries.iter().zip(config.weights.iter()) {
+        let rows = weight.values(ctx)?.unsqueeze(0).flatten(0, -2);
         for piece in rows.split(PIECE.div_ceil(rows.size(1)), 0) {
             let bytes = write(&mut writer, &piece, entry)?;
             written += bytes as u64;
@@ -112,18 +108,22 @@ pub fn convert(
     writer.finish()
 }
 
-fn entries(Blueprint { config, weights, .. }: &Blueprint, file_type: FileType) -> Vec<Entry> {
-    let experts = (0..config.layers).find_map(|layer| config.experts_in(layer));
+fn entries(config: &GgufConfig, file_type: FileType) -> Result<Vec<Entry>> {
     let proportions = Proportions {
-        layers: config.layers,
-        experts: experts.map_or(0, |experts| experts.count),
-        is_tied: weights.get("output.weight").is_none(),
+        layers: config.optional_count("block_count")?.unwrap_or(0),
+        experts: config.optional_count("expert_count")?.unwrap_or(0),
+        is_tied: !config.has("output.weight"),
     };
-    let entries = weights.iter().map(|(key, weight)| {
-        let sizes = weight.sizes();
-        Entry::new(key, file_type.dtype_of(key, &sizes, &proportions), &sizes)
+    let entries = config.weights.iter().map(|(key, weight)| {
+        let sizes = weight.sizes().expect("the sizes were checked");
+        let dtype = match (weight.stored_dtype(), file_type.dtype_of(key, &sizes, &proportions)) {
+            // The model was trained in it, so more bits gain nothing and other blocks lose.
+            (DType::MXFP4, wanted) if wanted.is_quantized() => DType::MXFP4,
+            (_, wanted) => wanted,
+        };
+        Entry::new(key, dtype, &sizes)
     });
-    entries.collect()
+    Ok(entries.collect())
 }
 
 fn write(writer: &mut Writer, piece: &Tensor, Entry { name, dtype, .. }: &Entry) -> Result<usize> {
@@ -139,21 +139,38 @@ fn write(writer: &mut Writer, piece: &Tensor, Entry { name, dtype, .. }: &Entry)
     writer.write(&bytes).map(|()| bytes.len())
 }
 
-fn metadata(source: &Checkpoint, blueprint: &Blueprint, file_type: FileType) -> Result<Metadata> {
-    let Config { architecture, vocab_size, .. } = blueprint.config;
+fn metadata(
+    source: &Checkpoint,
+    config: &GgufConfig,
+    vocab_size: usize,
+    file_type: FileType,
+) -> Result<Metadata> {
+    let mut all = Metadata::new();
+    if let Some(file) = source.gguf() {
+        let own = format!("{}.", source.architecture()?);
+        let is_kept = |key: &str| {
+            key != "general.alignment" && !key.starts_with("quantize.") && !key.starts_with(&own)
+        };
+        for (key, value) in file.metadata().iter().filter(|(key, _)| is_kept(key)) {
+            all.insert(key, value.clone());
+        }
+    }
+    all.insert("general.architecture", config.name());
+    all.merge(config.keys.clone());
+
     let mut out = Metadata::new();
-    for (key, value) in blueprint.metadata.iter() {
+    for (key, value) in all.iter() {
         if matches!(value, Value::Array(Array::Array(_))) {
             log::warn!("{key:?} is left out, because llama.cpp cannot read nested lists");
-        } else if key.starts_with(&format!("{architecture}.")) || key.starts_with("tokenizer.") {
-            out.insert(key, in_32_bits(&blueprint.metadata, key).unwrap_or_else(|| value.clone()));
-        } else if key != "general.alignment" && !key.starts_with("quantize.") {
+        } else if config.keys.value(key).is_some() || key.starts_with("tokenizer.") {
+            out.insert(key, in_32_bits(&all, key).unwrap_or_else(|| value.clone()));
+        } else {
             out.insert(key, value.clone());
         }
     }
     out.insert("general.file_type", file_type.gguf_id());
     out.insert("general.quantization_version", 2_u32);
-    out.insert(format!("{architecture}.vocab_size"), vocab_size as u32);
+    out.insert(config.whole("vocab_size"), vocab_size as u32);
     if let Some(folder) = source.folder() {
         out.insert("general.name", name_of(folder));
         out.merge(text::gguf_metadata(folder, vocab_size)?);
@@ -163,7 +180,9 @@ fn metadata(source: &Checkpoint, blueprint: &Blueprint, file_type: FileType) -> 
 
 /// The value in the one width that llama.cpp takes, if it is a number.
 fn in_32_bits(metadata: &Metadata, key: &str) -> Option<Value> {
+    // A list of one repeated count becomes that count, unless it must stay a list.
     let whole = metadata.get::<u32>(key).ok().flatten().map(Value::from);
+    let whole = whole.filter(|_| !key.ends_with("rope.dimension_sections"));
     whole.or_else(|| match metadata.value(key)? {
         Value::F64(number) => Some(Value::F32(*number as f32)),
         _ => None,
@@ -180,25 +199,10 @@ fn name_of(folder: &Path) -> String {
     }
 }
 
-fn warn(Blueprint { metadata, config, weights, .. }: &Blueprint, entries: &[Entry]) {
-    let Config { architecture, layers, context_length, .. } = *config;
-    let is_set = |key: &&str| metadata.value(&format!("{architecture}.{key}")).is_some();
-    let mut ignored = Vec::from_iter(OURS_ALONE.into_iter().filter(is_set));
-    let slides = |layer| config.window(layer).is_some_and(|size| size < context_length);
-    if architecture != "gemma3" && (0..layers).any(slides) {
-        ignored.push("attention.sliding_window");
-    }
-    for key in ignored {
-        log::warn!("llama.cpp ignores {architecture}.{key}, so its answers may differ");
-    }
-    if architecture != "llama" && weights.get("rope_freqs.weight").is_some() {
-        log::warn!("llama.cpp will refuse Llama 3's RoPE scaling in a {architecture} file");
-    }
-    let sparse = (0..layers).filter_map(|layer| config.experts_in(layer)).count();
-    if sparse != layers && metadata.value(&format!("{architecture}.expert_count")).is_some() {
-        log::warn!("llama.cpp will refuse a {architecture} file in which a layer has no experts");
-    }
-    let mut changes = weights.iter().zip(entries).map(|((_, old), new)| (old.dtype(), new.dtype));
+fn warn(config: &GgufConfig, entries: &[Entry]) {
+    config.caveats().iter().for_each(|caveat| log::warn!("{caveat}"));
+    let weights = config.weights.iter().map(|(_, weight)| weight.stored_dtype());
+    let mut changes = weights.zip(entries.iter().map(|entry| entry.dtype));
     if changes.any(|(old, new)| old != new && old.is_quantized() && new.is_quantized()) {
         log::warn!("the weights are quantized already: converting the original would lose less");
     }

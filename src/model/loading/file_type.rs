@@ -4,11 +4,13 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::split_layer;
+use super::weight::is_matrix;
 use crate::{DType, Error};
 
 /// The precision of a converted model. Names and mixes of dtypes are those of `llama-quantize`.
 ///
-/// Vectors, routers and tables of positions always stay F32. The quantized types keep more bits in
+/// Norms, biases, filters, routers and tables of positions always stay F32, and MXFP4 stays MXFP4
+/// in a quantized file. The quantized types keep more bits in
 /// the layer that gives logits, and take the nearest type with smaller blocks for rows that their
 /// own blocks do not divide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,14 +68,14 @@ impl FileType {
 
     pub(super) fn dtype_of(self, key: &str, sizes: &[usize], model: &Proportions) -> DType {
         let ((layer, name), usual) = (split_layer(key), self.row().3);
-        let &[_, .., row] = sizes else { return DType::F32 };
+        let Some(&row) = sizes.last().filter(|_| is_matrix(key, sizes)) else { return DType::F32 };
         let is_touchy = |layer: usize| {
             let eighth = model.layers / 8;
             layer < eighth || layer >= 7 * model.layers / 8 || (layer - eighth) % 3 == 2
         };
         let is_mixed = matches!(self, Self::Q4_K_M | Self::Q5_K_M);
         let wanted = match name.strip_suffix(".weight").unwrap_or(name) {
-            "ffn_gate_inp" | "position_embd" => DType::F32,
+            "ffn_gate_inp" | "ffn_gate_inp_shexp" | "position_embd" => DType::F32,
             _ if !usual.is_quantized() || usual == DType::Q8_0 => usual,
             "output" => DType::Q6_K,
             "token_embd" if model.is_tied => DType::Q6_K,

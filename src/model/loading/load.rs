@@ -5,8 +5,10 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Blueprint, Weight};
-use super::{Origin, Placement};
+use super::architecture::Registry;
+use super::blueprint::Blueprint;
+use super::weight::Weight;
+use super::{Architecture, Origin, Placement};
 use crate::checkpoint::{Checkpoint, Gguf, StoredTensor};
 use crate::model::{CausalLm, Model};
 use crate::nn::StateDict;
@@ -18,7 +20,8 @@ type Build = dyn Fn(&Context, &Checkpoint) -> Result<Box<dyn CausalLm>> + Send +
 #[derive(Clone, Default)]
 #[must_use]
 pub struct LoadOptions {
-    architectures: BTreeMap<String, Arc<Build>>,
+    registry: Registry,
+    modules: BTreeMap<String, Arc<Build>>,
     placement: Placement,
 }
 
@@ -33,18 +36,24 @@ impl LoadOptions {
         Self { placement, ..self }
     }
 
-    /// Registers an architecture of your own, in place of any built-in one of that name.
+    /// Adds an architecture of your own, in place of any built-in one with the same names.
+    pub fn register(mut self, architecture: impl Architecture) -> Self {
+        self.registry.add(architecture);
+        self
+    }
+
+    /// A short form of [`register`](Self::register), for a module whose keys are the names in the
+    /// file. It gets no renaming and no `convert`.
     ///
     /// `build` declares the module for a checkpoint whose
-    /// [`architecture`](Checkpoint::architecture) is `name`. The checkpoint's tensors are then
-    /// loaded into it, under the names that they have in the file.
+    /// [`architecture`](Checkpoint::architecture) is `name`.
     pub fn architecture<M: CausalLm>(
         mut self,
         name: impl Into<String>,
         build: impl Fn(&Context, &Checkpoint) -> Result<M> + Send + Sync + 'static,
     ) -> Self {
         let boxed: Arc<Build> = Arc::new(move |ctx, file| Ok(Box::new(build(ctx, file)?)));
-        self.architectures.insert(name.into(), boxed);
+        self.modules.insert(name.into(), boxed);
         self
     }
 }
@@ -52,7 +61,8 @@ impl LoadOptions {
 impl fmt::Debug for LoadOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LoadOptions")
-            .field("architectures", &self.architectures.keys())
+            .field("architectures", &self.registry)
+            .field("modules", &self.modules.keys())
             .field("placement", &self.placement)
             .finish()
     }
@@ -80,41 +90,44 @@ impl Model {
         checkpoint: &Checkpoint,
         options: &LoadOptions,
     ) -> Result<Self> {
-        let own = checkpoint.architecture().ok().and_then(|name| options.architectures.get(name));
-        let mut origin = checkpoint.gguf().map(|file| Origin::new(file.metadata()));
-        let (mut module, state, homes) = match own {
+        let own = checkpoint.architecture().ok().and_then(|name| options.modules.get(name));
+        let (mut module, state, homes, origin) = match own {
             Some(build) => {
                 let module = build(ctx, checkpoint)?;
                 let bytes = |key: &str| checkpoint.tensor(key).map(StoredTensor::nbytes);
                 let homes = options.placement.resolve(ctx, &module.state_dict(), bytes)?;
-                (module, checkpoint.state_dict(ctx)?, homes)
+                let origin =
+                    checkpoint.gguf().map(|file| Origin::of_gguf(ctx, file, &options.registry));
+                (module, checkpoint.state_dict(ctx)?, homes, origin.unwrap_or_default())
             }
             None => {
-                let Blueprint { module, config, weights, metadata } =
-                    Blueprint::new(ctx, checkpoint)?;
-                origin = Some(Origin::new(&metadata));
+                let Blueprint { module, config, map } =
+                    Blueprint::new(ctx, checkpoint, &options.registry, None)?;
                 let bytes = |key: &str| {
-                    weights.get(key).map(|x| x.dtype().bytes(x.sizes().iter().product()))
+                    let weight = config.weights.get(key)?;
+                    Some(weight.stored_dtype().bytes(weight.sizes()?.iter().product()))
                 };
-                let homes = options.placement.resolve(ctx, &module.state_dict(), bytes)?;
+                let declared = module.state_dict();
+                let homes = options.placement.resolve(ctx, &declared, bytes)?;
                 // Each goes on its way before the next is read, so the host never holds them all.
                 let load = |(key, weight): (&str, &Weight)| {
-                    let mut tensor = weight.load(ctx)?;
+                    let mut tensor = weight.load(ctx, key)?;
                     if let Some(home) = homes.get(key) {
                         tensor = tensor.sent_to(home)?;
                         weight.release();
                     }
                     Ok((key.to_owned(), tensor))
                 };
-                let wanted = weights.iter().filter(|(key, _)| !config.rope.reads(key));
-                (module, wanted.map(load).collect::<Result<StateDict>>()?, homes)
+                let wanted = config.weights.iter().filter(|(key, _)| declared.get(key).is_some());
+                let state = wanted.map(load).collect::<Result<StateDict>>()?;
+                (module, state, homes, Origin::new(config.name(), map))
             }
         };
         module.load_state_dict(&state)?;
         drop(state);
         module.place(&|key| homes.get(key).cloned())?;
         let mut model = Self::from_box(ctx, module);
-        model.origin = origin.unwrap_or_default();
+        model.origin = origin;
         model.set_end_tokens(text::declared_end_tokens(checkpoint)?);
         Ok(model)
     }
@@ -125,7 +138,7 @@ impl Model {
         let (state, end_tokens) = (file.state_dict(self.context())?, text::end_tokens_in(file)?);
         self.module_mut().load_state_dict(&state)?;
         self.set_end_tokens(end_tokens);
-        self.origin = Origin::new(file.metadata());
+        self.origin = Origin::of_gguf(self.context(), file, &Registry::default());
         Ok(())
     }
 }

@@ -1,100 +1,143 @@
 //! What a model remembers of its checkpoint, to translate adapters to and from transformers' terms.
 
-use super::is_built_in;
-use super::transformers::{Change, change_of, key_of, name_of};
-use crate::checkpoint::Metadata;
-use crate::{Error, Result, Tensor};
+use std::sync::Arc;
 
-/// For all but the built-in architectures, names and values translate to themselves.
+use super::TensorMap;
+use super::architecture::Registry;
+use super::blueprint::read_gguf;
+use super::tensor_map::Target;
+use super::tensor_rule::Edit;
+use crate::checkpoint::Gguf;
+use crate::{Context, Error, Result, Tensor};
+
+/// Without an [`Architecture`](super::Architecture), names and values translate to themselves.
 #[derive(Clone, Default)]
 pub struct Origin {
     architecture: Option<String>,
-    /// Known for the built-in architectures.
-    head_dim: Option<usize>,
+    map: Option<Arc<TensorMap>>,
+}
+
+/// What a pair of LoRA matrices becomes in the model.
+pub(crate) enum Translated {
+    /// The matrices for the layer at a path.
+    Pair(String, [Tensor; 2]),
+    /// Their product for the tensor under a key, which has no layer of its own.
+    Change(String, Tensor),
 }
 
 impl Origin {
-    pub(super) fn new(metadata: &Metadata) -> Self {
-        let architecture: Option<String> = metadata.get("general.architecture").ok().flatten();
-        let head_dim = architecture.as_deref().filter(|name| is_built_in(name)).and_then(|name| {
-            let count = |key: &str| metadata.get::<usize>(&format!("{name}.{key}")).ok().flatten();
-            let usual = || count("embedding_length")?.checked_div(count("attention.head_count")?);
-            count("attention.key_length").or_else(usual)
-        });
-        Self { architecture, head_dim }
+    pub(super) fn new(architecture: &str, map: TensorMap) -> Self {
+        Self { architecture: Some(architecture.into()), map: Some(Arc::new(map)) }
+    }
+
+    /// For a module that was declared by hand. Its file may still be of a known architecture.
+    pub(super) fn of_gguf(ctx: &Context, file: &Gguf, registry: &Registry) -> Self {
+        let map = read_gguf(ctx, file, registry).ok().map(|(_, _, map)| Arc::new(map));
+        Self { architecture: file.metadata().get("general.architecture").ok().flatten(), map }
     }
 
     pub(crate) fn architecture(&self) -> Option<&str> {
         self.architecture.as_deref()
     }
 
-    fn built_in(&self) -> Option<&str> {
-        self.head_dim.and(self.architecture())
+    /// Whether transformers' `name` belongs to a part that the model leaves out.
+    pub(crate) fn leaves_out(&self, name: &str) -> bool {
+        self.map.as_ref().is_some_and(|map| {
+            let is_dropped = |target: &Target<'_>| map.leaves_out(&target.key);
+            map.leaves_out(name) || map.targets(name).iter().any(is_dropped)
+        })
+    }
+
+    /// transformers' name for the layer at `path`, and the steps from its weight to ours.
+    fn source(&self, path: &str) -> (String, &[Edit]) {
+        let found = self.map.as_ref().and_then(|map| map.source(&format!("{path}.weight")));
+        match found {
+            Some((name, rule)) => (name.trim_end_matches(".weight").into(), &rule.edits),
+            None => (path.into(), &[]),
+        }
     }
 
     /// transformers' name for the layer at `path`.
     pub(crate) fn layer_name(&self, path: &str) -> String {
-        let name = self.built_in().map(|known| name_of(known, &format!("{path}.weight")));
-        name.as_deref().and_then(|name| name.strip_suffix(".weight")).unwrap_or(path).into()
+        self.source(path).0
     }
 
-    /// The path of the layer that transformers calls `name`.
-    pub(crate) fn layer_path(&self, name: &str) -> String {
-        self.key(&format!("{name}.weight")).strip_suffix(".weight").unwrap_or(name).into()
+    /// Whether transformers keeps the weight of the layer at `path` as `[in, out]`.
+    pub(crate) fn is_transposed(&self, path: &str) -> bool {
+        self.source(path).1.iter().any(|edit| matches!(edit, Edit::Transpose))
     }
 
-    fn key(&self, name: &str) -> String {
-        match self.built_in().and_then(|known| key_of(known, name)) {
-            Some((key, None)) => key,
-            _ => name.into(),
-        }
+    /// The keys that transformers' tensor `name` goes to, each with its steps.
+    fn targets(&self, name: &str) -> Vec<(String, Vec<Edit>)> {
+        let targets = self.map.iter().flat_map(|map| map.targets(name));
+        let whole = targets.filter(|target| target.expert.is_none());
+        let found = whole.map(|target| (target.rule.edits_for(&target.key), target.key));
+        let found = Vec::from_iter(found.map(|(edits, key)| (key, edits)));
+        if found.is_empty() { vec![(name.into(), Vec::new())] } else { found }
     }
 
-    /// A tensor whose rows do not fit the change is left as it is, for its shape to be reported.
-    fn change(&self, key: &str, tensor: &Tensor) -> Change {
-        let (Some(architecture), Some(head_dim)) = (self.architecture(), self.head_dim) else {
-            return Change::None;
-        };
-        let has_heads = head_dim.is_multiple_of(2)
-            && tensor.numel() > 0
-            && tensor.sizes().first().is_some_and(|rows| rows.is_multiple_of(head_dim));
-        match change_of(architecture, key, head_dim) {
-            Change::Interleave { .. } if !has_heads => Change::None,
-            Change::Transpose if tensor.dim() != 2 => Change::None,
-            change => change,
-        }
-    }
-
-    /// `rows`, one for each output of the layer at `path`, in the model's order.
-    pub(crate) fn rows_from_transformers(&self, path: &str, rows: &Tensor) -> Tensor {
-        match self.change(&format!("{path}.weight"), rows) {
-            change @ Change::Interleave { .. } => change.apply(rows),
-            _ => rows.clone(),
-        }
-    }
-
-    /// The inverse of [`rows_from_transformers`](Self::rows_from_transformers).
-    pub(crate) fn rows_to_transformers(&self, path: &str, rows: &Tensor) -> Tensor {
-        let Change::Interleave { head_dim } = self.change(&format!("{path}.weight"), rows) else {
-            return rows.clone();
-        };
-        let heads = rows.size(0) / head_dim;
-        rows.detach().reshape((heads, head_dim / 2, 2, -1)).transpose(1, 2).view_as(rows)
-    }
-
-    /// The key and the values of transformers' parameter `name`.
-    pub(crate) fn tensor_from_transformers(
+    /// The keys and the values of transformers' parameter `name`.
+    pub(crate) fn tensors_from_transformers(
         &self,
         name: &str,
         tensor: &Tensor,
-    ) -> Result<(String, Tensor)> {
-        let key = self.key(name);
-        match self.change(&key, tensor) {
-            // It may carry the scale of the attention scores too, which only `config.json` tells.
-            Change::AddOne { .. } if key.ends_with("attn_q_norm.weight") => {
-                Err(Error::Unsupported(format!("an adapter cannot replace {name:?}")))
-            }
-            change => Ok((key, change.apply(tensor))),
-        }
+    ) -> Result<Vec<(String, Tensor)>> {
+        let translate = |(key, edits): (String, Vec<Edit>)| Ok((key, edited(tensor, &edits)?));
+        self.targets(name).into_iter().map(translate).collect()
     }
+
+    /// The LoRA matrices of transformers' layer `name`, for each of ours that is made from it.
+    pub(crate) fn pair_from_transformers(
+        &self,
+        name: &str,
+        [a, b]: [&Tensor; 2],
+    ) -> Result<Vec<Translated>> {
+        let translate = |(key, edits): (String, Vec<Edit>)| {
+            check_linear(name, &edits)?;
+            if edits.iter().any(|edit| matches!(edit, Edit::Reshape(_))) {
+                return Ok(Translated::Change(key, edited(&b.matmul(a), &edits)?));
+            }
+            let steps = |is_wanted: fn(&&Edit) -> bool| {
+                Vec::from_iter(edits.iter().filter(is_wanted).cloned())
+            };
+            let a = edited(a, &steps(|edit| matches!(edit, Edit::Columns(_))))?;
+            let b = edited(b, &steps(|edit| matches!(edit, Edit::Rows(_))))?;
+            Ok(Translated::Pair(key.strip_suffix(".weight").unwrap_or(&key).into(), [a, b]))
+        };
+        self.targets(&format!("{name}.weight")).into_iter().map(translate).collect()
+    }
+
+    /// The inverse, for the layer at `path`. Rows that belong to other layers of ours are zeros.
+    pub(crate) fn pair_to_transformers(
+        &self,
+        path: &str,
+        pair: [Tensor; 2],
+    ) -> Result<[Tensor; 2]> {
+        let (name, edits) = self.source(path);
+        check_linear(&name, edits)?;
+        edits.iter().rev().try_fold(pair, |[a, b], edit| {
+            Ok(match edit {
+                Edit::Rows(rows) => [a, rows.put_back(&b, 0)?],
+                Edit::Columns(columns) => [columns.put_back(&a, 1)?, b],
+                _ => [a, b],
+            })
+        })
+    }
+}
+
+fn check_linear(name: &str, edits: &[Edit]) -> Result<()> {
+    if edits.iter().any(|edit| matches!(edit, Edit::Map(_))) {
+        let why =
+            format!("an adapter of {name:?} cannot follow the function that its weight takes");
+        return Err(Error::Unsupported(why));
+    }
+    Ok(())
+}
+
+/// A tensor that does not fit the steps is left as it is, for its shape to be reported.
+fn edited(tensor: &Tensor, edits: &[Edit]) -> Result<Tensor> {
+    let sizes =
+        edits.iter().try_fold(tensor.sizes().to_vec(), |sizes, edit| edit.sizes_after(sizes));
+    let edits = if sizes.is_some() { edits } else { &[] };
+    Ok(edits.iter().try_fold(tensor.clone(), |x, edit| edit.apply(&x))?.contiguous())
 }

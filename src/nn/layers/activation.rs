@@ -40,6 +40,9 @@ pub enum Activation {
     Hardsigmoid,
     /// [`Tensor::hardswish`].
     Hardswish,
+    /// The square of [`Tensor::relu`].
+    #[serde(alias = "relu2")]
+    ReluSquared,
 }
 
 impl Forward for Activation {
@@ -58,6 +61,7 @@ impl Forward for Activation {
             Self::Mish => x.mish(),
             Self::Hardsigmoid => x.hardsigmoid(),
             Self::Hardswish => x.hardswish(),
+            Self::ReluSquared => x.relu().square(),
         };
         trace::layer(self, x, output)
     }

@@ -13,6 +13,8 @@ pub struct Linear {
     pub weight: Tensor,
     /// `[out_features]`.
     pub bias: Option<Tensor>,
+    /// One factor for the product, as files of NVFP4 weights hold.
+    pub(crate) scale: Option<Tensor>,
     #[module(flatten)]
     pub(crate) lora: Option<LowRank>,
 }
@@ -24,6 +26,7 @@ impl Linear {
         Self {
             weight: initial(ctx, (out_features, in_features), in_features),
             bias: None,
+            scale: None,
             lora: None,
         }
         .bias(true)
@@ -43,7 +46,10 @@ impl Linear {
 impl Forward for Linear {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
-        let mut y = x.linear(&self.weight, self.bias.as_ref());
+        let mut y = match &self.scale {
+            Some(scale) => (x * scale).linear(&self.weight, self.bias.as_ref()),
+            None => x.linear(&self.weight, self.bias.as_ref()),
+        };
         if let Some(lora) = &self.lora {
             y += lora.change(x);
         }

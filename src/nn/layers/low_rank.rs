@@ -1,4 +1,4 @@
-//! The part of a linear layer that LoRA trains.
+//! The part of a linear layer or an embedding that LoRA trains.
 
 use super::linear::initial;
 use crate::nn::{Dropout, Forward, Module, fitted};
@@ -45,6 +45,11 @@ impl LowRank {
         self.alpha / self.rank() as f32
     }
 
+    /// What is added to the weight, `[out_features, in_features]`.
+    pub fn product(&self) -> Tensor {
+        (self.b.detach() * self.scale()).matmul(&self.a.detach())
+    }
+
     /// What is added to the layer's result.
     #[track_caller]
     pub fn change(&self, x: &Tensor) -> Tensor {
@@ -53,6 +58,12 @@ impl LowRank {
             None => x,
         };
         (x.linear(&self.a, None) * self.scale()).linear(&self.b, None)
+    }
+
+    /// What is added to the rows of an embedding, as if `indices` were one-hot inputs.
+    #[track_caller]
+    pub fn change_of_rows(&self, indices: &Tensor) -> Tensor {
+        (indices.embedding(&self.a.t()) * self.scale()).linear(&self.b, None)
     }
 
     /// One that changes a weight by as much as both do.

@@ -2,9 +2,11 @@
 
 /// Matches a key, or the path of a module above it. `*` stands for any text within one part, and
 /// the part `**` for any number of parts.
+#[derive(Debug)]
 pub(crate) struct Pattern(Vec<Piece>);
 
 /// Keys and patterns are handled with a dot before every part, so that no part is special.
+#[derive(Debug)]
 enum Piece {
     Text(String),
     WithinPart,

@@ -32,6 +32,7 @@ pub(super) fn unary(op: Unary, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
         Unary::Relu => y.le(0.0).if_else(0.0, g),
         Unary::Clamp { min, max } => (x.ge(min) & x.le(max)).if_else(g, 0.0),
         Unary::LeakyRelu { slope } => x.gt(0.0).if_else(g, g * slope),
+        Unary::Softplus => x.gt(20.0).if_else(g, g * x.sigmoid()),
         Unary::Hardsigmoid => x.abs().lt(3.0).if_else(g / 6.0, 0.0),
         Unary::Hardswish => x.le(-3.0).if_else(0.0, x.ge(3.0).if_else(g, g * (x / 3.0 + 0.5))),
         Unary::Gelu => {
