@@ -143,6 +143,16 @@ fn a_gguf_file_may_end_in_layers_for_multi_token_prediction() {
 }
 
 #[test]
+fn gemma_4_may_have_more_rows_for_each_layer_than_tokens() {
+    let folder = edited_folder("gemma4-edge", |config, state| {
+        const TABLE: &str = "model.embed_tokens_per_layer.weight";
+        config["vocab_size_per_layer_input"] = json!(50);
+        state.insert(TABLE, Tensor::cat(&[state[TABLE].clone(), CTX.ones((2, 20))], 0));
+    });
+    assert_matches(folder, "gemma4-edge", EXACT);
+}
+
+#[test]
 fn the_text_model_is_found_in_its_multimodal_wrapper() {
     for (name, wrapper, tower) in [
         ("qwen3.5-moe", "qwen3_5_moe", "model.visual.patch_embed.proj.weight"),

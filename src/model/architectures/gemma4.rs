@@ -164,8 +164,15 @@ impl Architecture for Gemma4 {
             GemmaBlock::new(config, layer, SelfAttention::new(config, layer, heads.0, &heads.1)?)
         };
         let per_layer = config.optional_count(PER_LAYER_WIDTH)?.map(|each| -> Result<_> {
+            let mut table = config.token_table(layers * each)?;
+            // `vocab_size_per_layer_input` may be larger than the vocabulary.
+            if let Some(&[rows, _]) = config.tensor_sizes("per_layer_token_embd.weight").as_deref()
+                && (table.weight.size(0) + 1..=2 * table.weight.size(0)).contains(&rows)
+            {
+                table = Embedding::new(config.context(), rows, layers * each);
+            }
             Ok(PerLayerEmbedding {
-                per_layer_token_embd: config.token_table(layers * each)?,
+                per_layer_token_embd: table,
                 per_layer_model_proj: config.linear("per_layer_model_proj", width, layers * each),
                 per_layer_proj_norm: config.rms_norm(each)?,
             })

@@ -99,7 +99,6 @@ impl Architecture for Granite {
 }
 
 fn describe_hybrid(hf: &mut HfConfig, out: &mut GgufConfig) -> Result<()> {
-    out.set_name(HYBRID);
     hf.rename(&[
         ("mamba_n_heads", "num_heads"),
         ("mamba_d_state", "state_size"),
@@ -114,12 +113,20 @@ fn describe_hybrid(hf: &mut HfConfig, out: &mut GgufConfig) -> Result<()> {
     hf.set("mamba_head_dim", inner.checked_div(hf.require("num_heads")?));
     hf.set("mamba_hidden_act", hf.get::<String>("hidden_act")?);
     Mixer::describe(hf, out)?;
-    describe_recurrent_layers(out, &hf.layers_of_type("linear_attention", |_| true)?)?;
+    let recurrent = hf.layers_of_type("linear_attention", |_| true)?;
+    let has_experts = hf.require::<usize>("num_experts")? > 0;
+    // llama.cpp aborts on a hybrid that has attention alone.
+    match (recurrent.contains(&true), has_experts) {
+        (true, _) => out.set_name(HYBRID),
+        (false, true) => out.set_name("granitemoe"),
+        (false, false) => {}
+    }
+    describe_recurrent_layers(out, &recurrent)?;
     out.set(HAS_ROPE, hf.get::<String>("position_embedding_type")?.as_deref() == Some("rope"));
 
     let shared = hf.require("shared_intermediate_size")?;
     out.set_count("expert_shared_feed_forward_length", shared);
-    if hf.require::<usize>("num_experts")? > 0 {
+    if has_experts {
         return hf.describe_experts(out);
     }
     out.set_count("feed_forward_length", shared);

@@ -83,9 +83,10 @@ impl GgufConfig {
 
     /// Whether the model has experts, and block `layer` has no dense MLP in their place.
     pub fn has_experts(&self, layer: usize) -> Result<bool> {
+        // A model whose layers are all of one kind has no use for the other's keys.
         self.ignore(&["feed_forward_length"]);
+        self.ignore(&["expert_gating_func", "expert_shared_count", "expert_weights_scale"]);
         if self.optional_count("expert_count")?.is_none() {
-            self.ignore(&["expert_gating_func", "expert_shared_count", "expert_weights_scale"]);
             return Ok(false);
         }
         let is_dense = self.has(&format!("blk.{layer}.ffn_up.weight"));

@@ -65,6 +65,7 @@ MODELS: dict[str, tuple[str, Json]] = {
     "gpt-oss": ("gpt_oss", GPT_OSS | dict(intermediate_size=8, rope_scaling=YARN | dict(truncate=True))),
     "deepseek-v3": ("deepseek_v3", DEEPSEEK | dict(q_lora_rank=None, n_shared_experts=2, rope_scaling=dict(
         type="yarn", factor=4.0, original_max_position_embeddings=16, mscale=1.0, mscale_all_dim=0.7))),
+    "deepseek-dense": ("deepseek_v3", DEEPSEEK | dict(q_lora_rank=8, num_hidden_layers=1)),
     "glm4-moe": ("glm4_moe", BASE | ROUTED | dict(head_dim=16, partial_rotary_factor=0.5, routed_scaling_factor=1.5)),
     "glm4-moe-lite": ("glm4_moe_lite", DEEPSEEK | dict(q_lora_rank=8, n_group=1, topk_group=1, norm_topk_prob=False)),
     "lfm2": ("lfm2", BASE | dict(full_attn_idxs=[1], block_ff_dim=20, block_multiple_of=8, conv_L_cache=4)),
@@ -82,6 +83,8 @@ MODELS: dict[str, tuple[str, Json]] = {
     "granite-hybrid-rope": ("granitemoehybrid", GRANITE4 | dict(
         layer_types=["attention", "mamba"], position_embedding_type="rope", num_local_experts=3,
         num_experts_per_tok=2, intermediate_size=8)),
+    "granite-attention": ("granitemoehybrid", GRANITE4 | dict(
+        layer_types=["attention"], num_hidden_layers=1, position_embedding_type="rope")),
     "nemotron-h": ("nemotron_h", NEMOTRON | dict(hybrid_override_pattern="M-*-", num_hidden_layers=4)),
     "nemotron-h-latent": ("nemotron_h", NEMOTRON | dict(
         hybrid_override_pattern="ME*", num_hidden_layers=3, n_routed_experts=3, moe_intermediate_size=8,
