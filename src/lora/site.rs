@@ -1,8 +1,8 @@
 //! The layers that can hold an adapter.
 
 use crate::nn::derived::{MemberMut, MemberRef};
-use crate::nn::{Embedding, Linear, LowRank, layers, layers_mut};
-use crate::{DType, Result, Tensor};
+use crate::nn::{Embedding, Linear, LowRank, layers, layers_mut, overflows};
+use crate::{DType, Error, Result, Tensor};
 
 /// A [`Linear`] or an [`Embedding`], as it is now.
 pub(super) struct Site {
@@ -57,5 +57,8 @@ pub(super) fn changed(weight: &Tensor, change: &Tensor) -> Result<Tensor> {
     let dtype = if weight.dtype().is_quantized() { DType::F16 } else { weight.dtype() };
     let sum = (weight.detach() + change).to(dtype).contiguous();
     sum.eval()?;
+    if overflows(&weight.detach(), &sum)? {
+        return Err(Error::InvalidArgument(format!("an adapted weight is too large for {dtype}")));
+    }
     Ok(sum.requires_grad_(weight.requires_grad()))
 }

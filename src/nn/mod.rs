@@ -36,6 +36,8 @@ pub use layers::*;
 #[doc(hidden)]
 pub use module::derived;
 pub use module::{Forward, Module, ModuleDict, ModuleList, Sequential, StateDict};
-pub(crate) use module::{fitted, join, layers, layers_mut, pattern, require_grads, slots};
+pub(crate) use module::{
+    fitted, join, layers, layers_mut, overflows, pattern, require_grads, slots,
+};
 
 pub use crate::load_report::LoadReport;

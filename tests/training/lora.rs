@@ -169,6 +169,20 @@ fn any_module_takes_adapters_under_its_own_names() {
 }
 
 #[test]
+fn merging_makes_no_weight_infinite() {
+    let ctx = context();
+    let mut layer = Sequential::new().append(Linear::new(&ctx, 32, 2));
+    layer.to(DType::Q8_0).unwrap();
+    lora::add(&mut layer, &LoraConfig::new(1, ["0"])).unwrap();
+    let mut state = layer.state_dict();
+    state.insert("0.lora_B.weight", ctx.full((2, 1), 1e8));
+    layer.load_state_dict(&state).unwrap();
+    let message = lora::merge(&mut layer).unwrap_err().to_string();
+    assert!(message.contains("too large for f16"), "{message}");
+    assert!(layer.state_dict().keys().eq(state.keys()));
+}
+
+#[test]
 fn what_does_not_fit_is_refused_by_name_and_changes_nothing() {
     let (mut model, folder) = (llama(&context()), tempfile::tempdir().unwrap());
     let (ctx, keys) = (model.context().clone(), model.module().state_dict().len());

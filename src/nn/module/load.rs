@@ -167,7 +167,7 @@ fn stored_as(weight: &Tensor, dtype: DType) -> Result<Tensor> {
 }
 
 /// Whether converting has made a finite element of a matrix infinite or NaN.
-fn overflows(before: &Tensor, after: &Tensor) -> Result<bool> {
+pub(crate) fn overflows(before: &Tensor, after: &Tensor) -> Result<bool> {
     /// The elements that are decoded at a time.
     const PIECE: usize = 1 << 22;
     let rows = before.size(0);

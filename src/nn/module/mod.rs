@@ -18,7 +18,7 @@ use std::collections::{HashMap, HashSet};
 pub use self::containers::{ModuleDict, Sequential};
 use self::derived::{Field, Member, MemberMut, MemberRef, Named};
 pub use self::list::ModuleList;
-pub(crate) use self::load::fitted;
+pub(crate) use self::load::{fitted, overflows};
 pub(crate) use self::modes::{layers, layers_mut, require_grads};
 pub use self::state_dict::StateDict;
 use crate::nn::BatchNorm2d;
