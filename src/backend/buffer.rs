@@ -50,6 +50,7 @@ impl Buffer {
             let base = start.add(start.align_offset(HOST_ALIGNMENT));
             Self::wrap(base, size, Memory::Heap(start, layout))
         };
+        HEAP_BUFFERS.fetch_add(1, Relaxed);
         if has_headroom(size) { Ok(buffer) } else { Err(Error::out_of_host_memory(size)) }
     }
 
@@ -97,13 +98,18 @@ impl Buffer {
     }
 }
 
+static HEAP_BUFFERS: AtomicUsize = AtomicUsize::new(0);
+
 /// Whether there is headroom after `size` more bytes of values. Many small tensors must end in an
 /// error just as one large one does.
 fn has_headroom(size: usize) -> bool {
     /// Steady work never asks the system, and growth asks once for so many bytes.
     const STEP: usize = 4 << 20;
     static PROVEN: AtomicUsize = AtomicUsize::new(0);
-    let (total, proven) = (Storage::live_bytes().saturating_add(size), PROVEN.load(Relaxed));
+    /// Near the limit, glibc maps a page for each of a tensor's several small allocations.
+    const BUFFER_COST: usize = 16 << 10;
+    let live = Storage::live_bytes() + HEAP_BUFFERS.load(Relaxed) * BUFFER_COST;
+    let (total, proven) = (live.saturating_add(size), PROVEN.load(Relaxed));
     let is_free = total <= proven || fallible::check_headroom().is_ok();
     // What values have given back, something else may take.
     if is_free && (total > proven || total + 2 * STEP < proven) {
@@ -121,6 +127,7 @@ impl Drop for Buffer {
             sys::ggml_backend_buffer_free(self.raw);
             if let Memory::Heap(start, layout) = self.memory {
                 alloc::dealloc(start, layout);
+                HEAP_BUFFERS.fetch_sub(1, Relaxed);
             }
         }
     }
