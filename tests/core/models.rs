@@ -60,7 +60,9 @@ fn a_decoding_step_leaves_only_the_embedding_and_its_inputs_to_the_cpu() {
             values(&session.feed(tokens).unwrap());
         }
         let graph = ctx.scheduler().last_graph().unwrap();
-        if !matches!(&graph.splits[..], [cpu, rest] if cpu.ops <= 12 && rest.backend == device) {
+        let weights = model.module().state_dict();
+        let most = 10 * weights.keys().filter(|key| key.ends_with("token_embd.weight")).count();
+        if !matches!(&graph.splits[..], [cpu, rest] if cpu.ops <= most && rest.backend == device) {
             faults.push(format!("{}: {graph}", folder.display()));
         }
     }
