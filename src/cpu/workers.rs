@@ -36,13 +36,20 @@ pub(crate) struct Workers {
 #[repr(align(128))]
 struct Counter(AtomicUsize);
 
+/// What each caller writes, on a cache line apart from the flags that idle threads poll.
+#[derive(Default)]
+#[repr(align(128))]
+struct Caller {
+    in_use: AtomicBool,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
 struct Shared {
     unclaimed: Counter,
     unfinished: Counter,
     /// The task and how often to run it. Valid while `unfinished` is above zero.
     job: UnsafeCell<Option<(*const Task<'static>, usize)>>,
-    in_use: AtomicBool,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    caller: Caller,
     sleepers: AtomicUsize,
     /// How long an idle thread looks for work before it sleeps.
     poll: Duration,
@@ -72,8 +79,7 @@ impl Workers {
             unclaimed: Counter::default(),
             unfinished: Counter::default(),
             job: UnsafeCell::new(None),
-            in_use: AtomicBool::new(false),
-            panic: Mutex::new(None),
+            caller: Caller::default(),
             sleepers: AtomicUsize::new(0),
             poll,
             assisted: AtomicBool::new(false),
@@ -149,7 +155,7 @@ impl Workers {
 
     fn run(&self, count: usize, task: &Task<'_>) {
         let shared = &*self.shared;
-        if count <= 1 || self.threads == 1 || shared.in_use.swap(true, Acquire) {
+        if count <= 1 || self.threads == 1 || shared.caller.in_use.swap(true, Acquire) {
             return (0..count).for_each(task);
         }
         let job = Job(shared);
@@ -207,13 +213,13 @@ impl Drop for Job<'_> {
             // It must not reach the next caller, and dropping it could panic again.
             std::mem::forget(shared.take_panic());
         }
-        shared.in_use.store(false, Release);
+        shared.caller.in_use.store(false, Release);
     }
 }
 
 impl Shared {
     fn take_panic(&self) -> Option<Box<dyn Any + Send>> {
-        self.panic.lock().ok()?.take()
+        self.caller.panic.lock().ok()?.take()
     }
 
     /// Runs tasks until none is unclaimed.
@@ -227,7 +233,7 @@ impl Shared {
                 }
             }));
             if let Err(panic) = outcome
-                && let Ok(mut slot) = self.panic.lock()
+                && let Ok(mut slot) = self.caller.panic.lock()
             {
                 // Dropping the earlier one could panic, and this task would never be finished.
                 std::mem::forget(slot.replace(panic));
@@ -340,7 +346,7 @@ mod tests {
         let workers = Workers::new(2);
         let (shared, ended) = (&*workers.shared, AtomicBool::new(false));
         // As `run` leaves it with one task under way elsewhere, and two to come.
-        shared.in_use.store(true, SeqCst);
+        shared.caller.in_use.store(true, SeqCst);
         shared.unfinished.0.store(3, SeqCst);
         shared.unclaimed.0.store(2, SeqCst);
         thread::scope(|scope| {
@@ -354,7 +360,7 @@ mod tests {
                 panic!("while waiting");
             };
             assert!(catch_unwind(AssertUnwindSafe(unwinding)).is_err());
-            assert!(ended.load(SeqCst) && !shared.in_use.load(SeqCst));
+            assert!(ended.load(SeqCst) && !shared.caller.in_use.load(SeqCst));
         });
     }
 
