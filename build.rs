@@ -1,4 +1,4 @@
-//! Records which ggml, and which of its backends, this build links.
+//! Records which ggml, and which of its backends, this build links, and how it is optimised.
 
 use std::error::Error;
 use std::path::Path;
@@ -6,6 +6,7 @@ use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rustc-env=GGML_TORCH_OPT_LEVEL={}", env::var("OPT_LEVEL")?);
     let package = Path::new(&env::var("DEP_GGML_TORCH_CMAKE")?).join("ggml");
     let version = setting(&package.join("ggml-config-version.cmake"), "PACKAGE_VERSION")?;
     let targets = setting(&package.join("ggml-config.cmake"), "GGML_AVAILABLE_BACKENDS")?;

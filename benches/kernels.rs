@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_main};
-use ggml_torch::DType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
+use ggml_torch::DType::{self, *};
 use ggml_torch::{AttentionOptions, Context, Tensor};
 
 /// Times `op`, whose inputs are computed by the warm-up.
@@ -20,7 +20,7 @@ fn random(ctx: &Context, sizes: &[usize], dtype: DType) -> Tensor {
 }
 
 fn linear(c: &mut Criterion, ctx: &Context) {
-    for dtype in [Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, F16, BF16, F32] {
+    for dtype in [Q8_0, Q4_0, Q5_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS, MXFP4, F16, BF16, F32] {
         let weight = random(ctx, &[8192, 2048], dtype);
         for tokens in [1, 8, 32, 512] {
             let x = ctx.randn((tokens, 2048));
@@ -54,6 +54,16 @@ fn attention(c: &mut Criterion, ctx: &Context) {
         let [k, v] = [(); 2].map(|()| random(ctx, &[1, 8, keys, 64], dtype));
         let (name, options) = (format!("{dtype}/{queries}x{keys}"), AttentionOptions::new());
         time(c, "attention", &name, 2 * q.numel() * keys, || q.flash_attention(&k, &v, &options));
+    }
+    // The last is latent attention, whose values are the start of its keys.
+    for (heads, dim, value_dim) in [(4, 256, 256), (8, 512, 512), (20, 576, 512)] {
+        let k = random(ctx, &[1, 1, 2048, dim], F16);
+        let (v, options) = (k.narrow(3, 0, value_dim), AttentionOptions::new());
+        for queries in [1, 128] {
+            let (q, name) = (ctx.randn((1, heads, queries, dim)), format!("{dim}/{queries}x2048"));
+            let work = heads * queries * 2048 * (dim + value_dim);
+            time(c, "attention", &name, work, || q.flash_attention(&k, &v, &options));
+        }
     }
 }
 

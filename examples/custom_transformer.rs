@@ -138,17 +138,23 @@ impl CausalLm for Transformer {
     }
 }
 
+/// The transformer with the weights of `file`, ready to generate.
+pub fn load(file: &Gguf) -> ggml_torch::Result<Model> {
+    let ctx = Context::cpu()?;
+    let vocab_size = file.metadata().require::<Vec<&str>>("tokenizer.ggml.tokens")?.len();
+    let mut model = Model::new(&ctx, Transformer::new(&ctx, &file.config()?, vocab_size));
+    model.load_gguf(file)?;
+    Ok(model)
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let [path, prompt] = &args[..] else {
         return Err("usage: custom_transformer GGUF PROMPT".into());
     };
 
-    let (ctx, file) = (Context::cpu()?, Gguf::open(path)?);
-    let vocab_size = file.metadata().require::<Vec<&str>>("tokenizer.ggml.tokens")?.len();
-    let mut model = Model::new(&ctx, Transformer::new(&ctx, &file.config()?, vocab_size));
-    model.load_gguf(&file)?;
-
+    let file = Gguf::open(path)?;
+    let model = load(&file)?;
     let tokenizer = Tokenizer::from_metadata(file.metadata())?;
     let prompt = tokenizer.encode(prompt, true)?;
     let completion = model.generate(&prompt, 32)?;

@@ -137,8 +137,28 @@ impl DType {
 
     /// Whether floats can be converted to this type. The codebook types need calibration data.
     pub(crate) const fn is_writable(self) -> bool {
+        !self.has_codebook()
+    }
+
+    /// This type if its blocks divide rows of `len`, or else one with smaller blocks and no fewer
+    /// bits, as in `llama-quantize`.
+    pub(crate) fn for_rows_of(self, len: usize) -> Self {
         use DType::*;
-        !matches!(self, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S)
+        let smaller_blocks = match self {
+            Q1_0 | Q2_0 | Q2_K | Q3_K | TQ1_0 | TQ2_0 => Q4_0,
+            IQ4_XS => IQ4_NL,
+            Q4_K | NVFP4 => Q5_0,
+            Q5_K => Q5_1,
+            _ => Q8_0,
+        };
+        let fits = |dtype: &Self| len.is_multiple_of(dtype.block_size());
+        [self, smaller_blocks].into_iter().find(fits).unwrap_or(F16)
+    }
+
+    /// Whether a block holds indices into a table of several weights each.
+    pub(crate) const fn has_codebook(self) -> bool {
+        use DType::*;
+        matches!(self, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S)
     }
 
     /// The alignment that a slice of blocks needs.

@@ -89,6 +89,19 @@ pub enum Error {
         capacity: usize,
     },
 
+    /// Too many requests wait for an [`Engine`](crate::model::Engine).
+    #[error("the queue is full: {limit} requests are waiting")]
+    #[non_exhaustive]
+    QueueFull {
+        /// How many may wait.
+        limit: usize,
+    },
+
+    /// A [`CustomOp`](crate::CustomOp) panicked, or else the model, a processor or a constraint on an
+    /// [`Engine`](crate::model::Engine)'s thread.
+    #[error("panicked: {0}")]
+    Panicked(String),
+
     /// A token id lies outside the model's vocabulary.
     #[error("the token id {token} is out of range for a vocabulary of {vocab_size}")]
     #[non_exhaustive]
@@ -114,9 +127,33 @@ pub enum Error {
     /// The input is valid but uses something that is not implemented.
     #[error("{0}")]
     Unsupported(String),
+
+    /// An error of your own, from code that the library called. See [`Error::other`].
+    #[error(transparent)]
+    Other(Box<dyn std::error::Error + Send + Sync>),
 }
 
 impl Error {
+    /// Wraps an error of your own, or a message, to return from code that the library calls.
+    ///
+    /// ```
+    /// use std::num::ParseIntError;
+    ///
+    /// let error = "x".parse::<u32>().map_err(ggml_torch::Error::other).unwrap_err();
+    /// assert!(error.downcast_ref::<ParseIntError>().is_some());
+    /// ```
+    pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Other(error.into())
+    }
+
+    /// The error that [`other`](Self::other) wrapped, if it is an `E`.
+    pub fn downcast_ref<E: std::error::Error + 'static>(&self) -> Option<&E> {
+        match self {
+            Self::Other(error) => error.downcast_ref(),
+            _ => None,
+        }
+    }
+
     /// For `map_err`: attaches the path to an I/O error.
     pub(crate) fn io(path: &Path) -> impl FnOnce(std::io::Error) -> Self {
         move |cause| Self::Io { path: path.to_owned(), cause }
@@ -126,7 +163,24 @@ impl Error {
         Self::Format { path: path.to_owned(), reason: reason.into() }
     }
 
+    /// The error behind a panic's message. Recording an op has no other way to report one.
+    fn from_panic(message: String) -> Self {
+        match message.strip_prefix("out of memory on ").and_then(|rest| rest.split_once(": ")) {
+            Some((device, what)) => Self::OutOfMemory { device: device.into(), what: what.into() },
+            None => Self::Panicked(message),
+        }
+    }
+
     pub(crate) fn out_of_host_memory(bytes: usize) -> Self {
         Self::OutOfMemory { device: "CPU".into(), what: format!("{bytes} bytes") }
     }
+}
+
+/// Turns a panic into an error. The caller must not trust what `work` was changing.
+pub(crate) fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+        let text = payload.downcast_ref::<&str>().map(|text| text.to_string());
+        let text = text.or_else(|| payload.downcast_ref::<String>().cloned());
+        Err(Error::from_panic(text.unwrap_or_else(|| "a panic without a message".into())))
+    })
 }

@@ -15,8 +15,9 @@
 //! |---|---|
 //! | [`Context`], [`Tensor`] | Make tensors and compute with them |
 //! | [`nn`] | Define a model, and load a state dict into it |
-//! | [`model`] | Load a language model and generate |
+//! | [`model`] | Load a language model; generate, for one user or many; embed |
 //! | [`checkpoint`], [`text`] | Read and write GGUF and safetensors; tokenize and chat |
+//! | `export` | Run a program from `torch.export`, or port it to Rust |
 //! | [`optim`] | Train |
 //! | [`Backend`], [`BackendScheduler`] | Use GPUs and other machines |
 
@@ -28,6 +29,8 @@ pub mod checkpoint;
 mod cpu;
 mod dtype;
 mod error;
+#[cfg(feature = "export")]
+pub mod export;
 mod fallible;
 mod graph;
 mod kernels;
@@ -56,9 +59,11 @@ pub use half::{bf16, f16};
 pub(crate) use load_report::LoadReport;
 pub use tensor::{
     AttentionOptions, Axes, BackendScheduler, Context, ConvOptions, CrossEntropyOptions, Element,
-    Gradients, Indexer, Int, KeepDim, OpTime, Pairing, PendingGraph, PoolOptions, Profile,
-    Reduction, RopeConfig, Scalar, Shape, Steps, Tensor, TensorOrScalar, Yarn, keepdim,
+    Gradients, GridPadding, GridSampleOptions, Indexer, Int, InterpolateOptions, InterpolationMode,
+    KeepDim, OpTime, PaddingMode, Pairing, PendingGraph, PoolOptions, Profile, Reduction,
+    RnnOptions, RopeConfig, Scalar, Shape, Steps, Tensor, TensorOrScalar, Yarn, keepdim,
 };
+pub use tensor::{BceOptions, CustomOp, OpInput, ScatterReduction, StftOptions, TriangularOptions};
 
 /// This library's version, with the ggml and the backends that were linked. Meant for people.
 pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("GGML_TORCH_ENGINE"), ")");
@@ -67,6 +72,7 @@ pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("GGML_TO
 #[cfg(doctest)]
 #[doc = include_str!("../docs/porting.md")]
 #[doc = include_str!("../docs/training.md")]
+#[doc = include_str!("../docs/extending.md")]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/backends.md")]
 struct Manual;

@@ -3,8 +3,6 @@
 //! `cargo run --release --example bert -- sentence-transformers/all-MiniLM-L6-v2 "Some text"`
 
 mod model;
-#[path = "../support/mod.rs"]
-mod support;
 
 use std::io::{Write, stdout};
 
@@ -19,7 +17,7 @@ fn main() -> Result<()> {
         bail!("usage: bert MODEL TEXT");
     };
     let text = text.to_str().context("the text is not UTF-8")?;
-    let (ctx, folder) = (Context::cpu()?, support::folder(model)?);
+    let (ctx, folder) = (Context::cpu()?, ggml_torch_hub::resolve(model)?);
     let checkpoint = Checkpoint::open(&folder)?;
     let bert = Bert::from_pretrained(&ctx, &checkpoint)?;
 

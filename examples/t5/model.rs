@@ -1,8 +1,7 @@
 //! transformers' `T5ForConditionalGeneration`.
 
-use std::collections::HashMap;
-
 use ggml_torch::checkpoint::Checkpoint;
+use ggml_torch::model::{CausalLm, Model};
 use ggml_torch::nn::Activation::{GeluTanh, Relu};
 use ggml_torch::nn::{
     Embedding, FeedForward, Forward, KvCache, LayerCache, Linear, Module, RMSNorm,
@@ -25,7 +24,7 @@ pub struct Config {
     feed_forward_proj: Option<Mlp>,
     tie_word_embeddings: Option<bool>,
     scale_decoder_outputs: Option<bool>,
-    decoder_start_token_id: u32,
+    pub decoder_start_token_id: u32,
     eos_token_id: u32,
 }
 
@@ -34,13 +33,6 @@ pub struct Config {
 enum Mlp {
     Relu,
     GatedGelu,
-}
-
-/// What the decoder keeps between steps: its own keys and values, and those of the prompt.
-pub struct Cache {
-    own: KvCache,
-    cross: HashMap<usize, [Tensor; 2]>,
-    encoded: Tensor,
 }
 
 #[derive(Module)]
@@ -71,10 +63,9 @@ impl Attention {
         self.o.forward(&mixed.transpose(1, 2).flatten(2, 3))
     }
 
-    fn attend_prompt(&self, x: &Tensor, cache: &mut Cache, block: usize) -> Tensor {
-        let (q, Cache { cross, encoded, .. }) = (self.heads(&self.q, x), cache);
-        let [k, v] = cross.entry(block).or_insert_with(|| self.keys_and_values(encoded));
-        let mixed = q.scaled_dot_product_attention(k, v, &AttentionOptions::new().scale(1.0));
+    fn attend_prompt(&self, x: &Tensor, cache: &LayerCache) -> Tensor {
+        let mixed =
+            cache.attend_cross(&self.heads(&self.q, x), &AttentionOptions::new().scale(1.0));
         self.o.forward(&mixed.transpose(1, 2).flatten(2, 3))
     }
 }
@@ -155,19 +146,18 @@ impl Stack {
         self.bias.forward(&bucket).permute((2, 0, 1))
     }
 
-    fn forward(&self, ids: &Tensor, mut cache: Option<&mut Cache>) -> Tensor {
-        let past = cache.as_ref().map_or(0, |cache| cache.own.len());
+    fn forward(&self, ids: &Tensor, mut cache: Option<&mut KvCache>) -> Tensor {
+        let past = cache.as_ref().map_or(0, |cache| cache.len());
         let mut x = self.embed_tokens.forward(ids);
         let bias = self.position_bias(past, ids.size(1), cache.is_none());
         for (index, block) in self.block.iter().enumerate() {
             for Layer { inner, layer_norm } in &block.layer {
-                let (h, cache) = (layer_norm.forward(&x), cache.as_deref_mut());
+                let h = layer_norm.forward(&x);
+                let cache = cache.as_deref_mut().map(|cache| cache.layer(index));
                 x += match inner {
-                    Sublayer::SelfAttention(attention) => {
-                        attention.attend_self(&h, &bias, cache.map(|cache| cache.own.layer(index)))
-                    }
+                    Sublayer::SelfAttention(attention) => attention.attend_self(&h, &bias, cache),
                     Sublayer::CrossAttention(attention) => {
-                        attention.attend_prompt(&h, cache.expect("a decoder has a cache"), index)
+                        attention.attend_prompt(&h, cache.expect("a decoder has a cache"))
                     }
                     Sublayer::FeedForward(mlp) => mlp.forward(&h),
                 };
@@ -184,8 +174,6 @@ pub struct T5 {
     decoder: Stack,
     lm_head: Linear,
     output_scale: f32,
-    start: u32,
-    end: u32,
 }
 
 impl T5 {
@@ -199,44 +187,48 @@ impl T5 {
         }
         let is_scaled = config.scale_decoder_outputs.unwrap_or(is_tied);
         let output_scale = if is_scaled { (config.d_model as f32).powf(-0.5) } else { 1.0 };
-        let (start, end) = (config.decoder_start_token_id, config.eos_token_id);
-        Self { shared, encoder, decoder, lm_head, output_scale, start, end }
+        Self { shared, encoder, decoder, lm_head, output_scale }
     }
 
-    pub fn from_pretrained(ctx: &Context, checkpoint: &Checkpoint) -> Result<Self> {
-        let mut model = Self::new(ctx, &checkpoint.config()?);
+    pub fn from_pretrained(ctx: &Context, checkpoint: &Checkpoint) -> Result<Model> {
+        let config = checkpoint.config()?;
+        let mut t5 = Self::new(ctx, &config);
         let state = (checkpoint.state_dict(ctx)?.ignore("**.EncDecAttention.relative_*"))
             .rename("**.wi_0", "**.gate_proj")?
             .rename("**.wi*", "**.up_proj")?
             .rename("**.wo", "**.down_proj")?;
-        model.load_state_dict(&state)?;
+        t5.load_state_dict(&state)?;
+        let mut model = Model::new(ctx, t5);
+        model.set_end_tokens([config.eos_token_id]);
         Ok(model)
     }
+}
 
-    /// Reads a prompt, `[batch, tokens]`.
-    pub fn encode(&self, ids: &Tensor) -> Cache {
-        let own = KvCache::with_dtype(DType::F32).expect("a cache can hold f32");
-        Cache { own, cross: HashMap::new(), encoded: self.encoder.forward(ids, None) }
-    }
-
-    /// The logits after each of `ids`, which continue the answer so far.
-    pub fn forward(&self, ids: &Tensor, cache: &mut Cache) -> Tensor {
-        self.lm_head.forward(&(self.decoder.forward(ids, Some(cache)) * self.output_scale))
-    }
-
-    /// The greedy answer, of at most `limit` tokens.
-    pub fn generate(&self, prompt: &[u32], limit: usize) -> Result<Vec<u32>> {
-        let ctx = self.shared.weight.context();
-        let mut cache = self.encode(&ctx.tensor(prompt, (1, prompt.len()))?);
-        let mut answer = Vec::new();
-        while answer.len() < limit {
-            let last = ctx.tensor(&[*answer.last().unwrap_or(&self.start)], (1, 1))?;
-            match self.forward(&last, &mut cache).argmax(-1).item()? {
-                token if token == self.end => break,
-                token => answer.push(token),
+impl CausalLm for T5 {
+    fn encode(&self, prompt: &Tensor, cache: &mut KvCache) {
+        let encoded = self.encoder.forward(prompt, None);
+        for (index, block) in self.decoder.block.iter().enumerate() {
+            if let Sublayer::CrossAttention(attention) = &block.layer[1].inner {
+                let [keys, values] = attention.keys_and_values(&encoded);
+                cache.layer(index).set_cross(&keys, &values);
             }
         }
-        Ok(answer)
+    }
+
+    fn forward(&self, tokens: &Tensor, _: &Tensor, cache: &mut KvCache) -> Tensor {
+        self.decoder.forward(tokens, Some(cache))
+    }
+
+    fn logits(&self, hidden: &Tensor) -> Tensor {
+        self.lm_head.forward(&(hidden * self.output_scale))
+    }
+
+    fn vocab_size(&self) -> usize {
+        self.shared.weight.size(0)
+    }
+
+    fn context_length(&self) -> usize {
+        512
     }
 }
 

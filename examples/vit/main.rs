@@ -4,8 +4,6 @@
 
 mod model;
 mod pixels;
-#[path = "../support/mod.rs"]
-mod support;
 
 use std::io::{Write, stdout};
 use std::path::Path;
@@ -20,7 +18,7 @@ fn main() -> Result<()> {
     let [_, model, image] = &Vec::from_iter(std::env::args_os())[..] else {
         bail!("usage: vit MODEL IMAGE");
     };
-    let (ctx, folder) = (Context::cpu()?, support::folder(model)?);
+    let (ctx, folder) = (Context::cpu()?, ggml_torch_hub::resolve(model)?);
     let checkpoint = Checkpoint::open(&folder)?;
     let Config { image_size, id2label, .. } = checkpoint.config()?;
     let pixels = pixels::read(&ctx, Path::new(image), &folder, image_size)?;

@@ -34,19 +34,19 @@ pub use llama_cpp_sys_2::{
     ggml_backend_sched_t, ggml_backend_supports_op, ggml_backend_synchronize, ggml_backend_t,
     ggml_backend_tensor_alloc, ggml_backend_tensor_copy, ggml_backend_tensor_get,
     ggml_backend_tensor_set, ggml_build_forward_expand, ggml_cast, ggml_cgraph, ggml_clamp,
-    ggml_concat, ggml_cont, ggml_context, ggml_cos, ggml_custom_4d, ggml_custom_inplace, ggml_div,
-    ggml_exp, ggml_flash_attn_ext, ggml_flash_attn_ext_add_sinks, ggml_flash_attn_ext_set_prec,
-    ggml_free, ggml_gated_delta_net, ggml_gelu, ggml_gelu_erf, ggml_get_mem_size, ggml_get_rows,
-    ggml_get_type_traits, ggml_graph_n_nodes, ggml_graph_node, ggml_graph_overhead_custom,
-    ggml_init, ggml_init_params, ggml_log, ggml_log_level, ggml_log_set, ggml_mul, ggml_mul_mat,
-    ggml_mul_mat_id, ggml_mul_mat_set_prec, ggml_nbytes, ggml_neg, ggml_new_graph_custom,
-    ggml_new_tensor_4d, ggml_norm, ggml_numa_strategy, ggml_quantize_chunk,
-    ggml_quantize_requires_imatrix, ggml_relu, ggml_repeat_4d, ggml_rms_norm, ggml_rope_ext,
-    ggml_scale, ggml_set_abort_callback, ggml_set_output, ggml_set_rows, ggml_sigmoid, ggml_silu,
-    ggml_sin, ggml_soft_max, ggml_soft_max_add_sinks, ggml_soft_max_ext, ggml_softplus, ggml_sqr,
-    ggml_sqrt, ggml_ssm_conv, ggml_ssm_scan, ggml_sub, ggml_sum_rows, ggml_swiglu_split, ggml_tanh,
-    ggml_tensor, ggml_tensor_overhead, ggml_threadpool, ggml_threadpool_params,
-    ggml_threadpool_params_default, ggml_type, ggml_used_mem, ggml_view_4d,
+    ggml_concat, ggml_cont, ggml_cont_4d, ggml_context, ggml_cos, ggml_custom_4d,
+    ggml_custom_inplace, ggml_div, ggml_exp, ggml_flash_attn_ext, ggml_flash_attn_ext_add_sinks,
+    ggml_flash_attn_ext_set_prec, ggml_free, ggml_gated_delta_net, ggml_gelu, ggml_gelu_erf,
+    ggml_get_mem_size, ggml_get_rows, ggml_get_type_traits, ggml_graph_n_nodes, ggml_graph_node,
+    ggml_graph_overhead_custom, ggml_init, ggml_init_params, ggml_log, ggml_log_level,
+    ggml_log_set, ggml_mul, ggml_mul_mat, ggml_mul_mat_id, ggml_mul_mat_set_prec, ggml_nbytes,
+    ggml_neg, ggml_new_graph_custom, ggml_new_tensor_4d, ggml_norm, ggml_numa_strategy,
+    ggml_quantize_chunk, ggml_quantize_requires_imatrix, ggml_relu, ggml_repeat_4d, ggml_rms_norm,
+    ggml_rope_ext, ggml_scale, ggml_set_abort_callback, ggml_set_output, ggml_set_rows,
+    ggml_sigmoid, ggml_silu, ggml_sin, ggml_soft_max, ggml_soft_max_add_sinks, ggml_soft_max_ext,
+    ggml_softplus, ggml_sqr, ggml_sqrt, ggml_ssm_conv, ggml_ssm_scan, ggml_sub, ggml_sum_rows,
+    ggml_swiglu_split, ggml_tanh, ggml_tensor, ggml_tensor_overhead, ggml_threadpool,
+    ggml_threadpool_params, ggml_threadpool_params_default, ggml_type, ggml_used_mem, ggml_view_4d,
 };
 
 /// What the CPU backend was compiled for. With dynamic backends it is not linked.
@@ -54,7 +54,7 @@ pub use llama_cpp_sys_2::{
 pub use llama_cpp_sys_2::{
     ggml_cpu_has_avx, ggml_cpu_has_avx_vnni, ggml_cpu_has_avx2, ggml_cpu_has_avx512,
     ggml_cpu_has_avx512_bf16, ggml_cpu_has_avx512_vbmi, ggml_cpu_has_avx512_vnni,
-    ggml_cpu_has_bmi2, ggml_cpu_has_f16c, ggml_cpu_has_fma,
+    ggml_cpu_has_bmi2, ggml_cpu_has_dotprod, ggml_cpu_has_f16c, ggml_cpu_has_fma,
 };
 
 /// `ggml_backend_rpc_add_server`, which the bindings omit. The RPC backend exports it by name.

@@ -14,11 +14,25 @@ const LISTING: &str = "ggml-torch-listing.json";
 
 pub struct Repository {
     root: PathBuf,
+    locks: PathBuf,
 }
 
 impl Repository {
     pub fn new(cache: &Path, id: &str) -> Self {
-        Self { root: cache.join(format!("models--{}", id.replace('/', "--"))) }
+        let name = format!("models--{}", id.replace('/', "--"));
+        Self { root: cache.join(&name), locks: cache.join(".locks").join(name) }
+    }
+
+    /// Waits until no other process is fetching a file, and keeps them out until the result is
+    /// dropped. The lock is a file of its own, as on Windows it also stops all reading.
+    pub fn lock(&self, commit: &str, name: &str) -> Result<fs::File> {
+        let path = self.locks.join(commit).join(format!("{name}.lock"));
+        let lock = || {
+            create_parent(&path)?;
+            let file = fs::File::options().write(true).create(true).truncate(false).open(&path)?;
+            file.lock().map(|()| file)
+        };
+        lock().map_err(Failure::io(&path))
     }
 
     /// The commit that was fetched last.
@@ -138,5 +152,9 @@ fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     let create = |path: &Path| fs::File::create_new(path);
     let mut file = tempfile::Builder::new().make_in(path.parent().unwrap_or(path), create)?;
     file.write_all(content)?;
-    file.persist(path).map(drop).map_err(|error| error.error)
+    // On Windows, `persist` takes neither a long path nor one that a reader has open.
+    let mut written = file.into_temp_path();
+    fs::rename(&written, path)?;
+    written.disable_cleanup(true);
+    Ok(())
 }

@@ -1,7 +1,7 @@
 //! Brings one file into the cache, once its size and its hash are right.
 
-use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -22,15 +22,15 @@ pub fn download(remote: &Remote, cache: &Repository, commit: &str, entry: &Entry
         expected.complete(remote.describe(commit, name)?);
     }
 
-    let path = cache.snapshot(commit).join(format!("{name}.incomplete"));
-    let mut partial = Partial::lock(&path, expected).map_err(Failure::io(&path))?;
+    let _lock = cache.lock(commit, name)?;
     // Another process may have fetched the file while this one waited for the lock.
-    if cache.reuse(commit, name, &partial.expected)? {
-        // So may a third have removed this.
-        fs::remove_file(&path).ok();
+    if cache.reuse(commit, name, &expected)? {
         return Ok(());
     }
+    let path = cache.snapshot(commit).join(format!("{name}.incomplete"));
+    let mut partial = Partial::open(&path, expected).map_err(Failure::io(&path))?;
     with_retries(|| partial.complete(remote.get(commit, name), name))?;
+    drop(partial.file);
     cache.insert(&path, commit, name, partial.expected.hash.as_deref())
 }
 
@@ -42,10 +42,10 @@ struct Partial {
 }
 
 impl Partial {
-    fn lock(path: &Path, expected: Expected) -> std::io::Result<Self> {
+    fn open(path: &Path, expected: Expected) -> io::Result<Self> {
         create_parent(path)?;
-        let file = File::options().append(true).create(true).open(path)?;
-        file.lock()?;
+        // Windows does not truncate a file that was opened to append.
+        let file = File::options().write(true).create(true).truncate(false).open(path)?;
         Ok(Self { file, path: path.to_owned(), expected })
     }
 
@@ -79,7 +79,7 @@ impl Partial {
             _ => {}
         }
 
-        self.file.set_len(start).map_err(Failure::io(&self.path))?;
+        self.cut_to(start)?;
         self.receive(response, start, name)?;
         if !self.expected.matches(&self.path).map_err(Failure::io(&self.path))? {
             return self
@@ -117,8 +117,14 @@ impl Partial {
         Ok(self.file.metadata().map_err(Failure::io(&self.path))?.len())
     }
 
+    /// Keeps the first `length` bytes, and writes after them.
+    fn cut_to(&self, length: u64) -> Result<()> {
+        let cut = self.file.set_len(length).and_then(|()| (&self.file).seek(SeekFrom::End(0)));
+        cut.map(drop).map_err(Failure::io(&self.path))
+    }
+
     fn start_again(&self, name: &str, flaw: &str) -> Result<(), Setback> {
-        self.file.set_len(0).map_err(Failure::io(&self.path))?;
+        self.cut_to(0)?;
         Err(Setback::Passing(format!("{name} {flaw}"), None))
     }
 }

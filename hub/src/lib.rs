@@ -26,7 +26,7 @@ pub use error::Error;
 use error::{Failure, Result};
 use listing::Listing;
 use remote::Remote;
-use select::{Need, Selection};
+use select::{EMBEDDING_SETTINGS, Need, Selection};
 use settings::Settings;
 
 /// The local file or folder of `model`, downloaded if need be.
@@ -115,8 +115,11 @@ fn cached(cache: &Repository, variant: Option<&str>, need: Need) -> Option<Cache
         None => held.contains(name),
     };
     let shards = selection.shards(&snapshot).ok()?;
-    if !selection.files().iter().chain(&shards).all(is_whole) {
-        return None;
+    let lacking = Vec::from_iter(selection.files().iter().chain(&shards).filter(|n| !is_whole(n)));
+    if !lacking.is_empty() {
+        // Most uses of a model need none of these.
+        let is_usable = lacking.iter().all(|name| EMBEDDING_SETTINGS.contains(&name.as_str()));
+        return is_usable.then(|| Cached::Guess(selection.path_in(&snapshot)));
     }
     let is_certain = listing.is_some()
         || match selection {

@@ -18,6 +18,13 @@ const SETTINGS: [&str; 7] = [
     "chat_template.jinja",
     "chat_template.json",
 ];
+/// How sentence-transformers pools a model's states.
+pub const EMBEDDING_SETTINGS: [&str; 4] = [
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "modules.json",
+];
 const NAMED_TEMPLATES: &str = "additional_chat_templates/";
 const VOCABULARIES: [&[&str]; 2] = [&["tokenizer.json"], &["vocab.json", "merges.txt"]];
 const WEIGHTS: &str = "model.safetensors";
@@ -59,6 +66,9 @@ impl Selection {
             let is_template =
                 |name: &&str| name.starts_with(NAMED_TEMPLATES) && name.ends_with(".jinja");
             let files = (SETTINGS.into_iter().filter(has))
+                .chain(
+                    EMBEDDING_SETTINGS.into_iter().filter(|n| has(n) && need == Need::Everything),
+                )
                 .chain(names.iter().copied().filter(is_template))
                 .chain(vocabulary.into_iter().flatten().copied())
                 .chain(weights.filter(|_| need == Need::Everything));

@@ -4,6 +4,7 @@ use std::alloc::{self, Layout};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ggml_torch_sys as sys;
+use memmap2::MmapMut;
 
 use super::{Backend, Bytes, Storage};
 use crate::{Error, Result, fallible};
@@ -22,6 +23,8 @@ pub(super) struct Buffer {
 
 pub(super) enum Memory {
     Heap(*mut u8, Layout),
+    /// Unmapped when it is dropped.
+    Pages(#[expect(dead_code)] MmapMut),
     /// Never written.
     Shared(Bytes),
     /// Host memory that ggml owns and has rearranged.
@@ -52,6 +55,17 @@ impl Buffer {
         };
         HEAP_BUFFERS.fetch_add(1, Relaxed);
         if has_headroom(size) { Ok(buffer) } else { Err(Error::out_of_host_memory(size)) }
+    }
+
+    /// Zeros in pages of their own. The heap clears all of a block that it has lent before, while
+    /// these take memory only where they are written, and give it back to the system.
+    pub fn pages(size: usize) -> Result<Self> {
+        match MmapMut::map_anon(size) {
+            Ok(mut pages) if has_headroom(size) => {
+                Ok(Self::wrap(pages.as_mut_ptr(), size, Memory::Pages(pages)))
+            }
+            _ => Self::host(size),
+        }
     }
 
     pub fn shared(bytes: Bytes) -> Self {

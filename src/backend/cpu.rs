@@ -7,40 +7,11 @@ use std::thread::ThreadId;
 
 use ggml_torch_sys as sys;
 
+use super::Kernels;
 use super::runtime::exported;
 use super::threading::{MAX_THREADS, Threading};
 use crate::cpu::Workers;
 use crate::{Error, Result};
-
-/// Whose kernels run on the CPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Kernels {
-    /// Ours, for the widest instruction set that the processor has, and otherwise ggml's.
-    #[default]
-    Auto,
-    /// Ours, but no wider than AVX2.
-    Avx2,
-    /// ggml's, wherever they give PyTorch's answers.
-    Ggml,
-}
-
-impl Kernels {
-    const VARIABLE: &str = "GGML_TORCH_KERNELS";
-
-    fn from_environment() -> Result<Self> {
-        let name = std::env::var_os(Self::VARIABLE).unwrap_or_default().to_ascii_lowercase();
-        match name.to_str() {
-            Some("" | "auto") => Ok(Self::Auto),
-            Some("avx2") => Ok(Self::Avx2),
-            Some("ggml") => Ok(Self::Ggml),
-            _ => Err(Error::InvalidArgument(format!(
-                "{} is {name:?}, but must be auto, avx2 or ggml",
-                Self::VARIABLE
-            ))),
-        }
-    }
-}
 
 /// Settings for [`Backend::cpu`](crate::Backend::cpu). A thread count converts into one.
 #[derive(Clone, Debug, Default)]
@@ -65,7 +36,8 @@ impl CpuOptions {
         self
     }
 
-    /// Whose kernels run. The default is read from `GGML_TORCH_KERNELS`: `auto`, `avx2` or `ggml`.
+    /// Whose kernels run. The default is read from `GGML_TORCH_KERNELS`, which takes the names
+    /// that [`Kernels`] displays.
     pub fn kernels(mut self, kernels: Kernels) -> Self {
         self.kernels = Some(kernels);
         self
@@ -131,7 +103,7 @@ impl CpuState {
             let settle = threading.changes_threads().then(|| Arc::new(settle) as _);
             let workers = Workers::with_poll(threads, threading.poll()).on_start(settle.clone());
             Ok(Self {
-                kernels: options.kernels.map_or_else(Kernels::from_environment, Ok)?,
+                kernels: options.kernels.map_or_else(Kernels::from_environment, Ok)?.resolve()?,
                 workers: Arc::new(workers),
                 backend,
                 threading,

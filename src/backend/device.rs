@@ -197,7 +197,8 @@ impl Backend {
         self.0.kind == DeviceKind::Remote
     }
 
-    pub(crate) fn kernels(&self) -> Kernels {
+    /// The kernels that run here, and so never [`Kernels::Auto`]. Only the local CPU has ours.
+    pub fn kernels(&self) -> Kernels {
         self.lock().as_ref().map_or(Kernels::Ggml, |cpu| cpu.kernels)
     }
 

@@ -9,7 +9,7 @@ use ggml_torch_sys as sys;
 
 use super::graph::{checked_extents, ggml_type};
 use super::{Graph, Handle};
-use crate::DType::{self, BF16, F16, F32, I32};
+use crate::DType::{self, BF16, F16, F32, I32, Q8_0};
 
 type Raw = *mut sys::ggml_tensor;
 
@@ -49,10 +49,14 @@ pub(crate) enum Function {
 }
 
 impl Graph {
-    /// A dense copy. Floats convert among themselves, and quantized types to F32.
+    /// A dense copy. Floats convert among themselves, and quantized types to F32. Those are copied
+    /// as they are only if they are dense.
     pub fn copy(&mut self, x: Handle, dtype: DType) -> Handle {
         let from = self.dtype(x);
-        assert!(Self::can_copy(from, dtype));
+        assert!(Self::can_copy(from, dtype) || from == dtype && self.is_dense(x));
+        if from == dtype && self.device != self.cpu() && self.looks_transposed(x) {
+            return self.copy_in_four_dimensions(x);
+        }
         // SAFETY: ggml has a kernel for the pair, and views of quantized data are whole rows.
         self.add(dtype, |graph, context| unsafe {
             match from == dtype {
@@ -60,6 +64,27 @@ impl Graph {
                 false => sys::ggml_cast(context, graph.raw(x), ggml_type(dtype)),
             }
         })
+    }
+
+    /// Whether CUDA would take `x` for a stack of transposed dense matrices, which it is not.
+    fn looks_transposed(&self, x: Handle) -> bool {
+        let (&sys::ggml_tensor { ne, nb, .. }, size) = (self.header(x), self.dtype(x).type_size());
+        let [columns, rows, _, outer] = ne.map(|extent| extent as usize);
+        let passes_for_one = nb[1] == size && nb[2] == columns * rows * size && outer == 1;
+        passes_for_one && columns > 1 && nb[0] != rows * size
+    }
+
+    /// Copies the three dimensions of `x` with the last as a fourth, which CUDA reads by its strides.
+    fn copy_in_four_dimensions(&mut self, x: Handle) -> Handle {
+        let &sys::ggml_tensor { ne: [a, b, c, _], nb, .. } = self.header(x);
+        let (dtype, context) = (self.dtype(x), self.context());
+        // SAFETY: the view has the elements of `x`, and so does the copy.
+        unsafe {
+            let view = sys::ggml_view_4d(context, self.raw(x), a, b, 1, c, nb[1], nb[2], nb[2], 0);
+            (*view).nb[0] = nb[0];
+            self.record(view, dtype, Some(x), self.device_of(x));
+            self.add(dtype, |_, context| sys::ggml_cont_4d(context, view, a, b, c, 1))
+        }
     }
 
     pub fn can_copy(from: DType, to: DType) -> bool {
@@ -207,7 +232,7 @@ impl Graph {
     pub fn set_rows(&mut self, target: Handle, rows: Handle, indices: Handle) -> Option<Handle> {
         let ([width, _, a, b], [count, ia, ib, one]) =
             (self.extents(target), self.extents(indices));
-        assert!(matches!(self.dtype(target), F32 | F16 | BF16) && self.is_dense(target));
+        assert!(matches!(self.dtype(target), F32 | F16 | BF16 | Q8_0) && self.is_dense(target));
         assert!(self.has_f32_rows(rows) && self.is_index(indices));
         assert!(
             self.extents(rows) == [width, count, a, b] && a % ia == 0 && b % ib == 0 && one == 1
@@ -279,9 +304,8 @@ impl Graph {
         let ([width, queries, heads, batch], [_, keys, kv_heads, _]) =
             (self.extents(q), self.extents(k));
         assert!(self.has_f32_rows(q) && self.has_rows(k) && self.has_rows(v));
-        assert!(
-            self.dtype(k) == F16 && matches!(self.dtype(v), F16 | F32) && heads % kv_heads == 0
-        );
+        assert!(matches!((self.dtype(k), self.dtype(v)), (F16, F16 | F32) | (Q8_0, Q8_0)));
+        assert!(heads % kv_heads == 0);
         assert!(self.extents(k) == [width, keys, kv_heads, batch]);
         assert!(self.extents(v)[1..] == self.extents(k)[1..]);
         assert!(sinks.is_none_or(|sinks| self.is_dense_f32(sinks, [heads, 1, 1, 1])));

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
+use std::io::Write;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use ggml_torch_sys as sys;
@@ -14,6 +15,9 @@ pub(super) fn registry() -> Result<MutexGuard<'static, ()>> {
     static STARTED: OnceLock<Result<Mutex<()>, String>> = OnceLock::new();
     let started = STARTED.get_or_init(|| {
         check_processor()?;
+        warn_if_unoptimised();
+        #[cfg(target_vendor = "apple")]
+        turn_off_residency_sets();
         // SAFETY: the callback is installed once, before anything else can log.
         unsafe { sys::ggml_log_set(Some(forward_log), std::ptr::null_mut()) };
         // SAFETY: nothing can reach the registry until this returns.
@@ -21,6 +25,30 @@ pub(super) fn registry() -> Result<MutexGuard<'static, ()>> {
         Ok(Mutex::new(()))
     });
     started.as_ref().map(lock).map_err(|reason| Error::Backend(reason.clone()))
+}
+
+/// With them Metal aborts at exit if a buffer is still alive, as one in a static is.
+#[cfg(target_vendor = "apple")]
+fn turn_off_residency_sets() {
+    if std::env::var_os("GGML_METAL_RESIDENCY_KEEP_ALIVE_S").is_none() {
+        // SAFETY: Apple's C library locks the environment, and keeps the strings that it has given out.
+        unsafe { std::env::set_var("GGML_METAL_NO_RESIDENCY", "1") };
+    }
+}
+
+/// Cargo takes profiles from the program's manifest alone, so ours cannot prevent this.
+fn warn_if_unoptimised() {
+    const ADVICE: &str = "ggml-torch was built without optimisation, and its kernels are very \
+        slow. Use --release, or add to Cargo.toml:\n[profile.dev.package.ggml-torch]\nopt-level = 2";
+    if env!("GGML_TORCH_OPT_LEVEL") != "0" {
+        return;
+    }
+    // A first program has no logger.
+    if log::max_level() == log::LevelFilter::Off {
+        let _ = writeln!(std::io::stderr(), "warning: {ADVICE}");
+    } else {
+        log::warn!("{ADVICE}");
+    }
 }
 
 /// ggml's CPU kernels are compiled for fixed features, and would die on an illegal instruction.

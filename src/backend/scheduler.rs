@@ -1,6 +1,5 @@
 //! Runs graphs on a list of backends.
 
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,10 +8,11 @@ use ggml_torch_sys as sys;
 use super::cpu::CpuState;
 use super::custom::{Stop, should_stop};
 use super::device::Busy;
+use super::graph_cache::{GraphCache, Loaded};
 use super::memory::{DeviceLoad, Footprint, Lifetimes, Slack, Workspace, unchecked_bytes};
 use super::stopwatch::Stopwatch;
 use super::storage::header;
-use super::{Backend, CancelToken, Graph, GraphInfo, Handle, Storage, lock};
+use super::{Backend, CancelToken, Graph, GraphId, GraphInfo, Handle, Storage, lock};
 use crate::cpu::Workers;
 use crate::{DType, Error, Result, fallible};
 
@@ -20,27 +20,18 @@ use crate::{DType, Error, Result, fallible};
 const MAX_BACKENDS: usize = 16;
 /// Below this much arithmetic, waking ggml's threads costs more than it saves.
 const THREADED_WORK: usize = 1 << 18;
-/// What ggml's scheduler reserves for each tensor that it has room for.
-const BYTES_PER_TENSOR: usize = 22 << 10;
 
-/// ggml's scheduler and the one graph that it has loaded.
+/// The graphs that are ready to run, and the working memory that they share.
 pub(crate) struct Scheduler {
-    // Declared first, so that it is freed before the graph and the backends that it points to.
-    raw: Option<Raw>,
-    loaded: Option<(Graph, *mut sys::ggml_cgraph)>,
+    graphs: GraphCache,
+    /// How many have been loaded.
+    loads: u64,
     workspace: Workspace,
     slack: Slack,
     backends: Arc<[Backend]>,
     workers: Arc<Workers>,
     /// While this is set, the labelled nodes of each run are timed into it.
     pub(crate) timings: Option<super::Timings>,
-    /// How often the workers had freed memory when the loaded graph last ran.
-    frees_at_last_run: Option<u64>,
-}
-
-struct Raw {
-    scheduler: sys::ggml_backend_sched_t,
-    capacity: usize,
 }
 
 // SAFETY: it owns what its pointers reach, and uses them only through `&mut self`.
@@ -48,18 +39,10 @@ unsafe impl Send for Scheduler {}
 // SAFETY: as above.
 unsafe impl Sync for Scheduler {}
 
-impl Drop for Raw {
-    fn drop(&mut self) {
-        // SAFETY: no run is under way, and the backends are still alive.
-        unsafe { sys::ggml_backend_sched_free(self.scheduler) }
-    }
-}
-
 impl Drop for Scheduler {
     fn drop(&mut self) {
         let _busy = Backend::lock_all(&self.backends);
-        self.backends.iter().for_each(Backend::note_freed_memory);
-        self.raw = None;
+        self.graphs.clear();
     }
 }
 
@@ -87,14 +70,13 @@ impl Scheduler {
         }
         let workers = cpu_state(&mut Backend::lock_all(&backends)).workers.clone();
         Ok(Self {
-            raw: None,
-            loaded: None,
+            graphs: GraphCache::default(),
+            loads: 0,
             workspace: Workspace::default(),
             slack: Slack::new(),
             backends: backends.into(),
             workers,
             timings: None,
-            frees_at_last_run: None,
         })
     }
 
@@ -107,136 +89,109 @@ impl Scheduler {
         Graph::new(self.backends.clone(), self.workers.clone())
     }
 
-    /// Makes `graph` the one to [`run`](Self::run), and gives its intermediates their memory.
+    /// Makes `graph` ready to [`run`](Self::run), and gives its intermediates their memory. Others
+    /// may be unloaded for it.
     ///
-    /// It gives `false`, with no graph loaded, if a device would hold too many values at once.
-    pub(crate) fn load(&mut self, mut graph: Graph, slots: &[Storage]) -> Result<bool> {
-        let backends = self.backends.clone();
-        let _busy = Backend::lock_all(&backends);
-        (self.loaded, self.frees_at_last_run) = (None, None);
+    /// It gives `None` if a device would hold too many values at once.
+    pub(crate) fn load(&mut self, mut graph: Graph, slots: &[Storage]) -> Result<Option<GraphId>> {
+        let _busy = Backend::lock_all(&self.backends);
         let nodes = graph.finish()?;
         // SAFETY: the graph has just given the nodes.
         let lifetimes = unsafe { Lifetimes::of(&graph, nodes) };
         let on_devices = DeviceLoad::of(&graph, &lifetimes);
         if on_devices.is_crowded() {
-            return Ok(false);
+            return Ok(None);
         }
         graph.bind(slots, false);
-        let bytes = self.workspace.place(&mut graph, &lifetimes)? + on_devices.bytes;
-        let scheduler = self.assign(&graph)?;
-        // SAFETY: `assign` has prepared the scheduler for this graph.
-        if !unsafe { sys::ggml_backend_sched_alloc_graph(scheduler, nodes) } {
-            // Its allocator now has a plan without buffers.
-            self.raw = None;
-            let device = backends.iter().map(Backend::name).collect::<Vec<_>>().join(" or ");
-            return Err(Error::OutOfMemory {
-                device,
-                what: "the intermediate values of a graph".into(),
-            });
-        }
-        fallible::probe(unchecked_bytes(&graph, &lifetimes))?;
-        let room = self.raw.as_ref().map_or(0, |raw| raw.capacity);
-        let held = Footprint { bytes: self.memory().sum(), tensors: room };
-        self.slack.note_graph(Footprint { bytes, tensors: graph.entries.len() }, held);
-        self.loaded = Some((graph, nodes));
-        Ok(true)
+        let on_cpu = self.workspace.place(&mut graph, &lifetimes, || self.graphs.unload())?;
+        let needed = Footprint { bytes: on_cpu + on_devices.bytes, tensors: graph.entries.len() };
+        let (id, unchecked) = (GraphId(self.loads), unchecked_bytes(&graph, &lifetimes));
+        self.loads += 1;
+        let loaded = Loaded { id, graph, nodes, needed, frees_at_last_run: None };
+        self.graphs.insert(loaded, on_devices.bytes)?;
+        fallible::probe(unchecked).inspect_err(|_| self.graphs.unload())?;
+        Ok(Some(id))
     }
 
-    /// Keeps the working memory of the loaded graph, however many small ones follow.
-    pub(crate) fn reserve(&mut self) {
-        self.slack.reserve();
+    /// Unloads graphs ahead of building one with about so many `tensors`.
+    pub(crate) fn make_room(&mut self, tensors: usize) {
+        self.graphs.make_room(tensors);
+    }
+
+    pub(crate) fn unload_graph(&mut self, id: GraphId) {
+        self.graphs.select(id).into_iter().for_each(|scheduler| scheduler.loaded = None);
+    }
+
+    pub(crate) fn is_loaded(&self, id: GraphId) -> bool {
+        self.graphs.contains(id)
+    }
+
+    /// Frees every graph, and what ggml holds for them. Says whether there was any.
+    pub(crate) fn free_graphs(&mut self) -> bool {
+        let _busy = Backend::lock_all(&self.backends);
+        self.graphs.clear()
+    }
+
+    /// Forgets every graph, and keeps the working memory.
+    pub(crate) fn unload_graphs(&mut self) {
+        self.graphs.unload();
+    }
+
+    /// Makes a loaded graph the latest, and keeps its working memory however many small ones follow.
+    pub(crate) fn reserve(&mut self, id: GraphId) {
+        if let Some(loaded) = self.graphs.select(id).and_then(|found| found.loaded.as_ref()) {
+            self.slack.reserve(loaded.needed);
+            self.graphs.reserve();
+        }
+    }
+
+    /// The graph that was last loaded or run.
+    fn latest(&self) -> Option<&Loaded> {
+        self.graphs.latest()?.loaded.as_ref()
     }
 
     /// The bytes of working memory that each backend holds.
     fn memory(&self) -> impl Iterator<Item = usize> {
-        self.backends.iter().map(|backend| {
-            // SAFETY: the backend is one of the scheduler's.
-            let of_ggml = |raw: &Raw| unsafe {
-                sys::ggml_backend_sched_get_buffer_size(raw.scheduler, backend.raw())
-            };
-            let own = if backend.is_cpu() { self.workspace.size() } else { 0 };
-            own + self.raw.as_ref().map_or(0, of_ggml)
+        self.backends.iter().enumerate().map(|(device, backend)| {
+            self.graphs.bytes_on(device) + if backend.is_cpu() { self.workspace.size() } else { 0 }
         })
     }
 
-    /// The splits of the loaded graph, and the working memory that each backend holds.
+    /// The splits of the latest graph, and the working memory that each backend holds.
     pub(crate) fn describe(&self) -> Option<GraphInfo> {
-        let (raw, (_, nodes)) = (self.raw.as_ref()?, self.loaded.as_ref()?);
+        let (raw, nodes) = (self.graphs.latest()?.raw, self.latest()?.nodes);
         // SAFETY: the scheduler has allocated this graph.
-        Some(unsafe { GraphInfo::of(raw.scheduler, *nodes, &self.backends, self.memory()) })
+        Some(unsafe { GraphInfo::of(raw, nodes, &self.backends, self.memory()) })
     }
 
-    /// Tells ggml's scheduler where each node of `graph` runs.
-    fn assign(&mut self, graph: &Graph) -> Result<sys::ggml_backend_sched_t> {
-        self.backends.iter().for_each(Backend::note_freed_memory);
-        let scheduler = self.emptied(graph.entries.len())?;
-        for entry in &graph.entries {
-            // SAFETY: the scheduler is reset and has room for the graph, whose ops were each
-            // placed on a backend that supports them.
-            unsafe {
-                if !matches!((*entry.raw).op, sys::GGML_OP_NONE | sys::GGML_OP_VIEW) {
-                    let backend = self.backends[entry.device].raw();
-                    sys::ggml_backend_sched_set_tensor_backend(scheduler, entry.raw, backend);
-                }
-            }
-        }
-        Ok(scheduler)
-    }
-
-    /// ggml's scheduler, with room for `tensors` and no memory of the graph before.
-    fn emptied(&mut self, tensors: usize) -> Result<sys::ggml_backend_sched_t> {
-        if let Some(raw) = self.raw.as_ref().filter(|raw| raw.capacity >= tensors) {
-            // ggml reuses its last memory plan for any graph with as many nodes, whatever their
-            // wiring. Planning an empty graph in between rules that out, and keeps the buffers.
-            let mut empty = self.new_graph();
-            let nodes = empty.finish()?;
-            // SAFETY: an empty graph fits any scheduler.
-            if unsafe {
-                sys::ggml_backend_sched_reset(raw.scheduler);
-                sys::ggml_backend_sched_reserve(raw.scheduler, nodes)
-            } {
-                return Ok(raw.scheduler);
-            }
-        }
-        self.raw = None;
-        let capacity = tensors.next_power_of_two().max(256);
-        fallible::probe(capacity * BYTES_PER_TENSOR)?;
-        let mut list: Vec<_> = self.backends.iter().map(Backend::raw).collect();
-        // SAFETY: the list is within the limit and ends with the CPU. The copies that it makes
-        // between backends are entered in its table too, hence the doubled size.
-        let scheduler = unsafe {
-            let size = capacity * list.len().min(2);
-            sys::ggml_backend_sched_new(
-                list.as_mut_ptr(),
-                null_mut(),
-                list.len() as _,
-                size,
-                false,
-                false,
-            )
-        };
-        self.raw = Some(Raw { scheduler, capacity });
-        Ok(scheduler)
-    }
-
-    /// Runs the loaded graph. It writes to the slots of its results, which must have no reader.
+    /// Runs a loaded graph. It writes to the slots of its results, which must have no reader.
     ///
     /// The storages on devices must be the ones that the graph was loaded with. It gives `false`,
-    /// having done nothing, if the graph must be loaded anew.
-    pub(crate) fn run(&mut self, slots: &[Storage], cancel: Option<&CancelToken>) -> Result<bool> {
+    /// having only unloaded the graph, if that must be loaded anew.
+    pub(crate) fn run(
+        &mut self,
+        id: GraphId,
+        slots: &[Storage],
+        cancel: Option<&CancelToken>,
+    ) -> Result<bool> {
         let mut busy = Backend::lock_all(&self.backends);
-        if self.slack.should_release() {
-            self.backends.iter().for_each(Backend::note_freed_memory);
-            (self.raw, self.loaded, self.workspace) = (None, None, Workspace::default());
+        let mut held = self.graphs.footprint();
+        held.bytes += self.workspace.size();
+        let Some(scheduler) = self.graphs.select(id) else { return Ok(false) };
+        let Some(Loaded { graph, nodes, needed, frees_at_last_run, .. }) = &mut scheduler.loaded
+        else {
+            unreachable!("the graph was found");
+        };
+        if self.slack.should_release(*needed, held) {
+            self.graphs.clear();
+            self.workspace = Workspace::default();
             return Ok(false);
         }
-        let (Some(raw), Some((graph, nodes))) = (&self.raw, &mut self.loaded) else {
-            unreachable!("no graph is loaded");
-        };
         // A worker forgets its graph when it frees any memory, and hangs up if asked to repeat it.
         let remote = self.backends.iter().filter(|backend| backend.is_remote());
         let frees = remote.map(Backend::frees).sum();
-        if self.frees_at_last_run.replace(frees).is_some_and(|before| before != frees) {
+        if frees_at_last_run.replace(frees).is_some_and(|before| before != frees) {
+            scheduler.loaded = None;
             return Ok(false);
         }
         self.backends.iter().filter_map(Backend::watchdog).for_each(|dog| dog.expect(graph));
@@ -249,9 +204,9 @@ impl Scheduler {
         let mut stopwatch = self.timings.as_mut().map(|to| Stopwatch::new(&graph.labels, to));
         // SAFETY: every header is bound to live memory, and the call returns when all is done.
         let status = unsafe {
-            Stopwatch::attach(stopwatch.as_mut(), raw.scheduler);
+            Stopwatch::attach(stopwatch.as_mut(), scheduler.raw);
             cpu.set_stop_check(should_stop, (&raw mut stop).cast());
-            sys::ggml_backend_sched_graph_compute(raw.scheduler, *nodes)
+            sys::ggml_backend_sched_graph_compute(scheduler.raw, *nodes)
         };
         match (lock(&graph.run.error).take(), status) {
             (Some(error), _) => Err(error),
@@ -271,7 +226,7 @@ impl Scheduler {
     /// Copies a [kept](Graph::keep) dense tensor of the last run to `storage`, which must have no
     /// reader.
     pub(crate) fn fetch(&mut self, tensor: Handle, storage: &Storage) {
-        let Some((graph, _)) = &self.loaded else { unreachable!("no graph is loaded") };
+        let Some(Loaded { graph, .. }) = self.latest() else { unreachable!("no graph is loaded") };
         let mut target = header(graph.dtype(tensor), &[]);
         storage.attach(&mut target);
         let source = graph.header(tensor);

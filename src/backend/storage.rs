@@ -10,6 +10,7 @@ use super::buffer::{Buffer, Memory};
 use super::graph::{dense_strides, extents};
 use super::memory::Home;
 use super::{Backend, Bytes, Repacking};
+use crate::cpu::prefetch::prefetch_bytes;
 use crate::{DType, Result};
 
 static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -74,6 +75,12 @@ impl Storage {
     /// Host memory that takes no pages until it is written.
     pub fn zeroed(len: usize) -> Result<Self> {
         Ok(Self::on_host(Buffer::host(len)?, len))
+    }
+
+    /// [`zeroed`](Self::zeroed) for a value of which much may never be written, as a KV cache.
+    pub fn sparse(len: usize) -> Result<Self> {
+        const SMALLEST: usize = 32 << 10;
+        if len < SMALLEST { Self::zeroed(len) } else { Ok(Self::on_host(Buffer::pages(len)?, len)) }
     }
 
     /// Host memory that `fill` writes.
@@ -214,6 +221,11 @@ impl Storage {
     /// Whether it lies in a [`BackendBuffer`](super::BackendBuffer).
     pub fn is_assigned(&self) -> bool {
         self.0.buffer.is_arena
+    }
+
+    /// Asks for the handle's own memory, with its counts of references, and not for the value.
+    pub fn prefetch(&self) {
+        prefetch_bytes(Arc::as_ptr(&self.0).wrapping_byte_sub(16), size_of::<Placed>() + 64);
     }
 
     pub fn len(&self) -> usize {

@@ -7,6 +7,8 @@ mod json;
 mod metadata;
 mod open;
 mod output;
+mod pretrained;
+mod replace;
 mod safetensors;
 mod state;
 mod stored;
@@ -16,5 +18,9 @@ pub(crate) use json::read_json;
 pub use metadata::{Array, Metadata, Value};
 pub use open::Checkpoint;
 pub(crate) use output::{Entry, Writer};
+pub use pretrained::save_pretrained;
+pub(crate) use replace::replace;
 pub use state::{save_gguf, save_safetensors};
 pub use stored::StoredTensor;
+#[cfg(feature = "export")]
+pub(crate) use stored::{Encoding, Source, mistaken_download};

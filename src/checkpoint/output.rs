@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, TempPath};
 
-use super::{Metadata, gguf, safetensors};
+use super::{Metadata, gguf, replace, safetensors};
 use crate::{DType, Error, Result};
 
 /// A tensor that is to be written.
@@ -86,7 +86,7 @@ impl Writer {
             file.sync_all()?;
             let name = name.map_or_else(|| unnamed::link(&file, folder_of(&path)), Ok)?;
             drop(file);
-            Ok(name.persist(&path)?)
+            replace(name, &path)
         };
         commit().map_err(Error::io(&path))
     }

@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use half::f16;
 
 use crate::backend::Bytes;
-use crate::{Context, DType, Error, Result, Tensor};
+use crate::{Context, DType, Error, Result, Tensor, fallible};
 
 /// An open file that tensors are taken from.
-pub(super) struct Source {
+pub(crate) struct Source {
     pub path: PathBuf,
     pub len: u64,
     state: Mutex<(File, Option<Bytes>)>,
@@ -43,15 +43,14 @@ impl Source {
 
     /// Copies a range, which the caller has checked against the file's length.
     pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(len).map_err(|_| Error::out_of_host_memory(len))?;
+        let mut bytes = fallible::with_capacity(len)?;
         self.read_at(offset, |file| {
             file.take(len as u64).read_to_end(&mut bytes).map_err(Error::io(&self.path))
         })?;
         if bytes.len() == len { Ok(bytes) } else { Err(self.shrunk()) }
     }
 
-    fn map(&self, offset: u64, len: usize) -> Result<Bytes> {
+    pub fn map(&self, offset: u64, len: usize) -> Result<Bytes> {
         let (file, map) = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let map = match map {
             Some(map) => map,
@@ -68,7 +67,7 @@ impl Source {
 
 /// How a file encodes elements. Types that a tensor cannot have are converted on loading.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Encoding {
+pub(crate) enum Encoding {
     Plain(DType),
     /// Any byte but zero is true.
     Bool,
@@ -122,8 +121,7 @@ impl Encoding {
             raw: &[u8],
             convert: impl Fn([u8; N]) -> [u8; M],
         ) -> Result<Bytes> {
-            let (mut out, len) = (Vec::new(), raw.len() / N * M);
-            out.try_reserve_exact(len).map_err(|_| Error::out_of_host_memory(len))?;
+            let mut out = fallible::with_capacity(raw.len() / N * M)?;
             out.extend(raw.as_chunks().0.iter().flat_map(|&element| convert(element)));
             Ok(out.into())
         }
@@ -170,7 +168,7 @@ pub struct StoredTensor {
 
 impl StoredTensor {
     /// Checks that the tensor lies inside the file.
-    pub(super) fn new(
+    pub(crate) fn new(
         source: &Arc<Source>,
         name: String,
         encoding: Encoding,
@@ -283,7 +281,7 @@ pub(super) const PICKLE_ADVICE: &str = "is a PyTorch pickle, which is not read. 
     {k: v.contiguous().clone() for k, v in state.items()}, 'model.safetensors')";
 
 /// Names what a download that went wrong leaves in place of a model, from its first bytes.
-pub(super) fn mistaken_download(start: &[u8]) -> Option<&'static str> {
+pub(crate) fn mistaken_download(start: &[u8]) -> Option<&'static str> {
     match start {
         [] => Some("the file is empty"),
         _ if start.starts_with(b"version https://git-lfs") => {

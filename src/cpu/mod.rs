@@ -7,6 +7,6 @@ pub(crate) mod prefetch;
 mod readahead;
 mod workers;
 
-pub(crate) use isa::{Isa, Level};
+pub(crate) use isa::{Feature, Isa};
 pub(crate) use readahead::Reads;
 pub(crate) use workers::Workers;

@@ -26,11 +26,25 @@ fn request<const LOCALITY: i32>(address: *const i8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<LOCALITY>(address);
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: every 64-bit Arm processor has the instruction, which changes nothing.
+    unsafe {
+        use std::arch::asm;
+        match LOCALITY {
+            3 => {
+                asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+            }
+            _ => {
+                asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+            }
+        }
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
 /// Fetches weights in the order of memory, at the pace at which earlier ones are used.
+#[derive(Clone, Copy)]
 pub(crate) struct Stream(*const u8);
 
 impl Stream {
@@ -46,6 +60,13 @@ impl Stream {
     #[inline(always)]
     pub fn fetch(&mut self, bytes: usize) {
         prefetch_bytes(self.0, bytes);
+        self.0 = self.0.wrapping_add(bytes);
+    }
+
+    /// As [`fetch`](Self::fetch), with no loop, for at most a line.
+    #[inline(always)]
+    pub fn fetch_line(&mut self, bytes: usize) {
+        prefetch_far(self.0, 0);
         self.0 = self.0.wrapping_add(bytes);
     }
 }

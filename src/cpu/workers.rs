@@ -8,15 +8,24 @@ use std::any::Any;
 use std::cell::{Cell, UnsafeCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+#[cfg(not(loom))]
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
+#[cfg(not(loom))]
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+// `make loom` checks the memory orderings of this file.
+#[cfg(loom)]
+use loom::{
+    sync::atomic::{AtomicBool, AtomicUsize},
+    thread::{self, JoinHandle},
+};
 
 use super::readahead;
 
 /// Spins before each yield: about ten microseconds, which outlasts a small op.
-const SPINS: usize = 512;
+const SPINS: usize = if cfg!(loom) { 1 } else { 512 };
 
 type Task<'a> = dyn Fn(usize) + Sync + 'a;
 

@@ -13,11 +13,13 @@ impl Op {
             Self::Normalize { centered: false, .. } => "rms_norm".into(),
             Self::Scatter { add: true, .. } => "scatter_add".into(),
             Self::Concat { .. } => "cat".into(),
+            Self::Convolve(convolution) if convolution.transposed => "conv_transpose".into(),
             Self::CausalConv { .. } => "causal_conv1d".into(),
             Self::Scan(recurrence) | Self::ScanState(recurrence) => match recurrence {
                 Recurrence::GatedDelta => "gated_delta_rule".into(),
                 Recurrence::Selective => "selective_scan".into(),
             },
+            Self::Rnn(recurrent) => format!("{:?}", recurrent.cell).to_lowercase(),
             other => other.kernel_name(),
         }
     }
@@ -25,6 +27,7 @@ impl Op {
     /// The name of the variant, or of the function that it holds, in lower case.
     pub(super) fn kernel_name(&self) -> String {
         let text = match self {
+            Self::Custom(custom) => return custom.name(),
             Self::Unary(function) => format!("{function:?}"),
             Self::Binary(function) => format!("{function:?}"),
             Self::Compare(relation) => format!("{relation:?}"),

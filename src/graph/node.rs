@@ -9,6 +9,7 @@ use super::origin::Origin;
 use super::{Op, Tracking};
 use crate::DType;
 use crate::backend::{Storage, lock};
+use crate::cpu::prefetch::prefetch_bytes;
 use crate::layout::{Dims, Layout};
 
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
@@ -149,6 +150,11 @@ impl Node {
     /// Swaps the value for an equal one elsewhere. No evaluation may be under way.
     pub fn relocate(&self, value: Storage) {
         let _earlier = self.state().value.replace(value);
+    }
+
+    /// Asks for its memory, and for its counts of references, which lie just before it.
+    pub(super) fn prefetch(&self) {
+        prefetch_bytes(std::ptr::from_ref(self).wrapping_byte_sub(16), size_of::<Self>() + 64);
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {

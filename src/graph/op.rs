@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::kernels::{Binary, Comparison, Pooling, Recurrence, Reduction, Unary, Windows};
+use crate::kernels::{
+    Binary, Comparison, Convolution, Pooling, Recurrence, Recurrent, Reduction, Unary, Windows,
+};
 use crate::layout::Layout;
 
 /// What a node computes. Its result is always dense.
@@ -40,6 +42,13 @@ pub(crate) enum Op {
     CumSum,
     /// Along the middle of a contiguous F32 or I64 `[outer, len, inner]`.
     Pool(Pooling, Box<Windows>),
+    /// A Rust function of contiguous F32 and I64 inputs.
+    Custom(Box<super::Custom>),
+    /// Weighted sums along the middle of an F32 `[outer, len, inner]`, by I64 places and F32 weights
+    /// `[results, taps]`, which have no gradient. All are contiguous.
+    Resample {
+        adjoint: bool,
+    },
     /// Along contiguous F32 rows.
     Softmax {
         log: bool,
@@ -62,7 +71,8 @@ pub(crate) enum Op {
     },
     /// Of a base with the node's sizes and dtype, an index, and a source with the index's sizes.
     ///
-    /// The source may be F32 for a base of 16-bit floats. Only F32 and integers can be added to.
+    /// The source may be F32 for a base of 16-bit floats or Q8_0. Only F32 and integers can be added
+    /// to, and Q8_0 takes only whole contiguous rows.
     Scatter {
         dim: usize,
         add: bool,
@@ -78,14 +88,16 @@ pub(crate) enum Op {
     /// F32 `[tokens, used, k]` times the transposed matrices of `[experts, n, k]` that the indices
     /// `[tokens, used]` choose.
     ExpertMatMul,
-    /// Of F32 windows `[batch, channels, kernel.., outputs..]`, contiguous F32 filters
-    /// `[groups, filters, depth]` and perhaps a contiguous bias. None of them requires gradients.
-    Convolve,
+    /// Of an F32 `[batch, channels, ..]`, F32 filters as PyTorch has them, and perhaps a contiguous
+    /// bias. The node's sizes decide the padding at the ends.
+    Convolve(Box<Convolution>),
+    /// From the F32 input of a convolution that is not transposed, and the gradient of its result.
+    FilterGradient(Box<Convolution>),
     /// Of F32 `[batch, tokens, heads, width]` with contiguous rows, and integer `[batch, tokens]`.
     Rope(Rotation),
     /// Gives `[batch, queries, heads, width]`. The inputs have contiguous rows:
     /// - F32 queries `[batch, heads, queries, _]`;
-    /// - keys and values `[batch, kv_heads, keys, _]`, both F32 or both F16;
+    /// - keys and values `[batch, kv_heads, keys, _]`, both F32, F16 or Q8_0;
     /// - then the [`Terms`] that it has.
     Attention(Attention),
     /// Of F32 `[batch, tokens, channels]`, a contiguous `[channels, kernel]`, the `kernel - 1` tokens
@@ -108,6 +120,20 @@ pub(crate) enum Op {
         recurrence: Recurrence,
         of_state: bool,
     },
+    /// All steps of an LSTM or a GRU: what [`rnn`](crate::kernels::rnn()) reads and writes.
+    Rnn(Recurrent),
+    /// What [`rnn_gradients`](crate::kernels::rnn_gradients) reads and writes.
+    RnnGradients(Recurrent),
+}
+
+impl Op {
+    /// A copy that keeps nothing of the user's alive.
+    pub(super) fn for_a_plan(&self) -> Self {
+        match self {
+            Self::Custom(custom) => Self::Custom(Box::new(custom.unowned())),
+            other => other.clone(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::Node;
 
-/// About what a node takes, without its value.
-pub(crate) const NODE_BYTES: usize = 384;
+/// About what a node takes, with its counts and its allocation but without its value.
+pub(crate) const NODE_BYTES: usize = size_of::<Node>() + 48;
 
 /// A pending value that is held from outside.
 pub(crate) struct Unread {

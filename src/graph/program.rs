@@ -107,7 +107,8 @@ impl Program {
                         Some(&step) => Some(program.device_of(step)),
                         None => home(&rows.node.value()?, backends),
                     });
-                    fill_with_zeros(&input.node, source, backends)?;
+                    let is_cache = matches!(node.op, Op::Scatter { dim: 2, add: false });
+                    fill_with_zeros(&input.node, source, is_cache, backends)?;
                 }
                 let stored = || program.push_stored(&input.node, backends);
                 let step = *positions.entry(input.node.serial).or_insert_with(stored);
@@ -119,7 +120,7 @@ impl Program {
             positions.insert(node.serial, program.steps.len());
             let cpu = backends.len() - 1;
             program.steps.push(Step {
-                op: node.op.clone(),
+                op: node.op.for_a_plan(),
                 inputs,
                 pinned,
                 ..Step::stored(&node, cpu)
@@ -127,7 +128,7 @@ impl Program {
             program.nodes.push(node);
             placement.place_last(&mut program.steps, pinned);
         }
-        zeros.into_iter().try_for_each(|node| fill_with_zeros(&node, None, backends))?;
+        zeros.into_iter().try_for_each(|node| fill_with_zeros(&node, None, false, backends))?;
         for at in 0..program.steps.len() {
             let plan = program.memory_plan(at, backends, to_host);
             (program.steps[at].kept_on, program.steps[at].in_place) = plan;
@@ -253,10 +254,18 @@ fn place(value: &Storage, backends: &[Backend]) -> (usize, Option<[usize; 2]>) {
 }
 
 /// Gives a node of zeros its value, if it has none: where it is pinned, or else on `device`.
-fn fill_with_zeros(node: &Node, device: Option<usize>, backends: &[Backend]) -> Result<()> {
+fn fill_with_zeros(
+    node: &Node,
+    device: Option<usize>,
+    is_sparse: bool,
+    backends: &[Backend],
+) -> Result<()> {
     if node.is_pending() {
         let backend = &backends[node.pinned().or(device).unwrap_or(backends.len() - 1)];
-        node.resolve(Storage::zeroed_on(backend, node.dtype, &node.sizes)?);
+        node.resolve(match is_sparse && backend.is_cpu() {
+            true => Storage::sparse(node.dtype.bytes(node.numel()))?,
+            false => Storage::zeroed_on(backend, node.dtype, &node.sizes)?,
+        });
     }
     Ok(())
 }

@@ -1,12 +1,16 @@
 //! The depthwise convolution of a sequence that continues an earlier one.
 
-use super::simd::{Disjoint, Scratch, try_for_each};
-use super::{Cpu, View};
-use crate::Result;
+use std::array::from_fn;
 
-/// The channels and the tokens of one task.
+use super::matmul::Activation;
+use super::simd::prefetch_bytes;
+use super::{Cpu, Isa, View};
+
+/// The channels that are filtered and activated together.
 const CHANNELS: usize = 1024;
-const TOKENS: usize = 64;
+/// The channels between two requests for memory, and how many elements ahead those reach.
+const PIECE: usize = 128;
+const AHEAD: usize = 2048;
 
 /// `x` is `[batch, tokens, channels]`, and `past` has the `kernel - 1` tokens before it. Both have
 /// contiguous rows. `weight` is `[channels, kernel]`.
@@ -15,60 +19,73 @@ pub(crate) fn causal_conv(
     [x, past]: [View<'_>; 2],
     weight: &[f32],
     bias: Option<&[f32]>,
+    activation: Option<Activation>,
     out: &mut [f32],
-) -> Result<()> {
-    let [batch, tokens, channels] = [0, 1, 2].map(|dim| x.layout.sizes[dim]);
-    let (kernel, out) = (weight.len() / channels, Disjoint::new(out));
-    let (blocks, runs) = (channels.div_ceil(CHANNELS), tokens.div_ceil(TOKENS));
-    try_for_each(cpu.workers, batch * runs * blocks, &|task| {
-        let (sequence, start) = (task / blocks / runs, task / blocks % runs * TOKENS);
-        let first = task % blocks * CHANNELS;
-        let width = CHANNELS.min(channels - first);
-        let mut scratch = Scratch::new(kernel * width)?;
-        let taps = scratch.floats();
-        cpu.isa.vectorize(
-            #[inline(always)]
-            || {
-                by_tap(&weight[first * kernel..][..width * kernel], kernel, taps);
-                for token in start..tokens.min(start + TOKENS) {
-                    let at = (sequence * tokens + token) * channels + first;
-                    // SAFETY: each task has tokens or channels of its own.
-                    let out = unsafe { out.slice(at, width) };
-                    match bias {
-                        Some(bias) => out.copy_from_slice(&bias[first..][..width]),
-                        None => out.fill(0.0),
-                    }
-                    for (at, tap) in (token..).zip(taps.chunks_exact(width)) {
-                        let row = match at.checked_sub(kernel - 1) {
-                            Some(at) => x.floats_at(&[sequence, at, first], width),
-                            None => past.floats_at(&[sequence, at, first], width),
-                        };
-                        for ((out, x), tap) in out.iter_mut().zip(row).zip(tap) {
-                            *out += x * tap;
-                        }
+) {
+    let [_, tokens, channels] = [0, 1, 2].map(|dim| x.layout.sizes[dim]);
+    let kernel = weight.len() / channels;
+    // A task goes through memory in order.
+    let each = (out.len() / (8 * cpu.workers.threads())).max(1).next_multiple_of(CHANNELS);
+    cpu.workers.for_each_chunk(out, each, |mut start, mut rest| {
+        while !rest.is_empty() {
+            let (number, first) = (start / channels, start % channels);
+            let (sequence, token) = (number / tokens, number % tokens);
+            let width = CHANNELS.min(channels - first).min(rest.len());
+            let out;
+            ((out, rest), start) = (rest.split_at_mut(width), start + width);
+
+            let weight = &weight[first * kernel..][..width * kernel];
+            let bias = &bias.map_or(&[0.0; CHANNELS][..], |bias| &bias[first..])[..width];
+            let row = |tap: usize| match (token + tap).checked_sub(kernel - 1) {
+                Some(at) => x.floats_at(&[sequence, at, first], width),
+                None => past.floats_at(&[sequence, token + tap, first], width),
+            };
+            match kernel {
+                3 => filter::<3>(cpu.isa, from_fn(row), weight, bias, out),
+                4 => filter::<4>(cpu.isa, from_fn(row), weight, bias, out),
+                _ => {
+                    out.copy_from_slice(bias);
+                    for tap in 0..kernel {
+                        let terms = row(tap).iter().zip(weight.chunks_exact(kernel));
+                        out.iter_mut()
+                            .zip(terms)
+                            .for_each(|(out, (x, taps))| *out += x * taps[tap]);
                     }
                 }
-            },
-        );
-        Ok(())
-    })
+            }
+            activation.inspect(|apply| apply(cpu.isa, out));
+        }
+    });
 }
 
-/// Transposes `[channels, kernel]`. With a constant length that is vectorized, and it is most of the
-/// work for one token.
-#[inline(always)]
-fn by_tap(weight: &[f32], kernel: usize, taps: &mut [f32]) {
-    #[inline(always)]
-    fn transpose(weight: &[f32], kernel: usize, taps: &mut [f32]) {
-        for (tap, row) in taps.chunks_exact_mut(weight.len() / kernel).enumerate() {
-            for (to, channel) in row.iter_mut().zip(weight.chunks_exact(kernel)) {
-                *to = channel[tap];
+/// One token, for the lengths of kernel that models use. With a constant length it is vectorized.
+fn filter<const TAPS: usize>(
+    isa: Isa,
+    rows: [&[f32]; TAPS],
+    weight: &[f32],
+    bias: &[f32],
+    out: &mut [f32],
+) {
+    isa.vectorize(
+        #[inline(always)]
+        move || {
+            for (first, out) in (0..).step_by(PIECE).zip(out.chunks_mut(PIECE)) {
+                // The processor follows none of so many short runs.
+                for start in [rows[TAPS - 1][first..].as_ptr(), out.as_ptr()] {
+                    prefetch_bytes(start.wrapping_add(AHEAD), size_of::<[f32; PIECE]>());
+                }
+                let (len, mut rows) = (out.len(), rows);
+                rows.iter_mut().for_each(|row| *row = &row[first..][..len]);
+                let weight = &weight.as_chunks::<TAPS>().0[first..][..len];
+                let bias = &bias[first..][..len];
+                for at in 0..len {
+                    let mut sum = bias[at];
+                    for (row, tap) in rows.iter().zip(weight[at]) {
+                        sum += row[at] * tap;
+                    }
+                    out[at] = sum;
+                }
             }
-        }
-    }
-    match kernel {
-        3 => transpose(weight, 3, taps),
-        4 => transpose(weight, 4, taps),
-        _ => transpose(weight, kernel, taps),
-    }
+        },
+    );
 }

@@ -91,9 +91,23 @@ fn in_units(x: View<'_>) -> (usize, Layout) {
 fn copy_units<T: Pod + Send + Sync>(cpu: Cpu<'_>, data: &[T], layout: &Layout, out: &mut [T]) {
     /// Rows that are transposed together, so that each cache line is fetched once.
     const BAND: usize = 64;
+    const SHORT: usize = 4;
     let [merged] = coalesce([layout]);
     let outer = merged.rank() - 1;
     let (width, stride) = (merged.sizes[outer], merged.strides[outer]);
+    if outer > 0 && width <= SHORT && merged.sizes[outer - 1] > width {
+        // A run for each such row would cost more than its elements, so these go by columns.
+        let runs = Runs::new([&merged.select(outer, 0)]);
+        return cpu.workers.for_each_chunk(out, rows_per_task(width) * width, |start, out| {
+            runs.walk(start / width..(start + out.len()) / width, |[from], rows| {
+                let (out, [step]) = (&mut out[rows.start * width..rows.end * width], runs.strides);
+                for column in 0..width {
+                    let data = &data[from + column * stride..];
+                    (0..rows.len()).for_each(|row| out[row * width + column] = data[row * step]);
+                }
+            });
+        });
+    }
     if outer == 0 || merged.strides[outer - 1] != 1 || stride < TILE || width < TILE {
         let runs = Runs::new([&merged]);
         return runs.fill(cpu, out, |_: &mut (), [start], out| {
@@ -140,7 +154,11 @@ fn transpose_vectors(
     out: &mut [f32],
 ) -> usize {
     #[cfg(target_arch = "x86_64")]
-    if let Some(simd) = super::simd::Avx2::new(isa) {
+    let simd = super::simd::Avx2::new(isa);
+    #[cfg(target_arch = "aarch64")]
+    let simd = super::simd::Neon::new(isa);
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    if let Some(simd) = simd {
         let sizes = [width / TILE * TILE, out.len() / width];
         super::simd::tiles::transpose(simd, |column| &data[column * stride..], sizes, out, width);
         return sizes[0];

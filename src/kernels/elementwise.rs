@@ -21,6 +21,8 @@ pub(crate) enum Unary {
     Expm1,
     Log,
     Log2,
+    /// Exact at the powers of ten, which a scaled logarithm is not.
+    Log10,
     Log1p,
     Sin,
     Cos,
@@ -60,6 +62,12 @@ pub(crate) enum Binary {
     FloorDiv,
     /// Takes the sign of the divisor.
     Remainder,
+    /// Takes the sign of the dividend.
+    Fmod,
+    /// For floats only.
+    Atan2,
+    /// For integers only.
+    BitAnd,
     Pow,
     Maximum,
     Minimum,
@@ -164,6 +172,7 @@ pub(super) fn unary_run(isa: Isa, op: Unary, x: &[f32], out: &mut [f32]) {
         Unary::Expm1 => apply!(|x| math::exp_m1(x)),
         Unary::Log => apply!(|x| math::ln(x)),
         Unary::Log2 => apply!(|x| math::log2(x)),
+        Unary::Log10 => apply!(|x| x.log10()),
         Unary::Log1p => apply!(|x| math::ln_1p(x)),
         Unary::Sin => mostly!(isa, out, |x| math::is_moderate_angle, math::sin, f32::sin),
         Unary::Cos => mostly!(isa, out, |x| math::is_moderate_angle, math::cos, f32::cos),
@@ -182,7 +191,7 @@ pub(super) fn unary_run(isa: Isa, op: Unary, x: &[f32], out: &mut [f32]) {
         Unary::LeakyRelu { slope } => {
             with_settings(isa, x, out, move |x| x * if x > 0.0 { 1.0 } else { slope })
         }
-        Unary::Softplus => apply!(|x| if x > 20.0 { x } else { math::ln_1p(math::exp(x)) }),
+        Unary::Softplus => apply!(|x| math::softplus(x)),
         Unary::Hardsigmoid => apply!(|x| limited(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)),
         Unary::Hardswish => apply!(|x| limited(x + 3.0, 0.0, 6.0) * (1.0 / 6.0) * x),
     }
@@ -224,6 +233,9 @@ pub(super) fn binary_run(isa: Isa, op: Binary, a: &[f32], b: &[f32], out: &mut [
         Binary::Div => apply!(|a, b| a / b),
         Binary::FloorDiv => apply!(|a, b| floor_div(a, b)),
         Binary::Remainder => apply!(|a, b| if wraps(a % b, b) { a % b + b } else { a % b }),
+        Binary::Fmod => apply!(|a, b| a % b),
+        Binary::Atan2 => apply!(|a, b| a.atan2(b)),
+        Binary::BitAnd => unreachable!("floats are refused"),
         Binary::Pow => {
             mostly!(isa, out, |a, b| math::is_ordinary_power, math::pow, f32::powf)
         }
@@ -294,9 +306,14 @@ fn binary_integer(cpu: Cpu<'_>, op: Binary, inputs: [View<'_>; 2], out: &mut [u8
         Binary::Add => apply!(|a, b| a.wrapping_add(b)),
         Binary::Sub => apply!(|a, b| a.wrapping_sub(b)),
         Binary::Mul => apply!(|a, b| a.wrapping_mul(b)),
-        Binary::Div => unreachable!("true division yields floats"),
+        Binary::Div | Binary::Atan2 => unreachable!("{op:?} yields floats"),
         Binary::FloorDiv => apply!(|a, b| divide(a, b).0),
         Binary::Remainder => apply!(|a, b| divide(a, b).1),
+        Binary::Fmod => apply!(|a, b| match divide(a, b).1 {
+            remainder if wraps(remainder, a) => remainder.wrapping_sub(b),
+            remainder => remainder,
+        }),
+        Binary::BitAnd => apply!(|a, b| a & b),
         Binary::Pow => apply!(|a, b| integer_power(a, b)),
         Binary::Maximum => apply!(|a, b| a.max(b)),
         Binary::Minimum => apply!(|a, b| a.min(b)),

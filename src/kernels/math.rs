@@ -18,10 +18,14 @@ fn pick(condition: bool, yes: f32, no: f32) -> f32 {
     if condition { yes } else { no }
 }
 
+/// Adding this leaves a rounded integer in the low bits.
+pub(super) const ROUND: f32 = 1.5 * (1 << 23) as f32;
+/// The polynomial that is nearest to `e^x` within `ln(2) / 2` of 0, highest term first.
+pub(super) const EXP_TERMS: [f32; 6] =
+    [0.008_290_308, 0.041_897_964, 0.166_676_37, 0.499_991_5, 0.999_999_7, 1.0];
+
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
-    // Adding this leaves a rounded integer in the low bits.
-    const ROUND: f32 = 1.5 * (1 << 23) as f32;
     const LN_2_REST: f32 = (std::f64::consts::LN_2 - LN_2 as f64) as f32;
     let vanishes = x < -104.0;
     let x = pick(vanishes, 0.0, pick(x > 89.0, 89.0, x));
@@ -144,12 +148,12 @@ pub(super) fn tanh(x: f32) -> f32 {
     pick(x.abs() < 0.3, near_zero, elsewhere)
 }
 
-/// `1 - erf(|x|)` within 2e-7, by formula 7.1.26 of Abramowitz and Stegun.
+/// `1 - erf(|x|)` within 2e-7, by formula 7.1.26 of Abramowitz and Stegun. It ends near 1e-31.
 #[inline(always)]
 fn tail(x: f32) -> f32 {
     let t = 1.0 / x.abs().mul_add(0.327_591_1, 1.0);
     t * polynomial(t, [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6])
-        * exp(-x * x)
+        * moderate_exp(pick(-x * x < TAIL_EXPONENT, GIVES_ZERO, -x * x))
 }
 
 #[inline(always)]
@@ -159,26 +163,68 @@ pub(super) fn erf(x: f32) -> f32 {
     pick(x.abs() < 0.5, near_zero, (1.0 - tail(x)).copysign(x))
 }
 
+/// `x`, or zero if it is subnormal. Some processors take a hundred times as long to multiply one.
+#[inline(always)]
+pub(super) fn flushed(x: f32) -> f32 {
+    pick(x.abs() < f32::MIN_POSITIVE, 0f32.copysign(x), x)
+}
+
+/// Below this, `e^x` is subnormal.
+const LEAST_EXPONENT: f32 = -87.33;
+/// Where the tail of an activation ends, near 1e-28, so that its product with a gate is normal too.
+const TAIL_EXPONENT: f32 = -69.0;
+
+/// Arguments of [`moderate_exp`] whose powers of two have an exponent of all zeros, and of all ones.
+const GIVES_ZERO: f32 = -88.0;
+const GIVES_INFINITY: f32 = 88.7;
+
+/// [`exp`] in half the steps, if the result is a normal number.
+#[inline(always)]
+fn moderate_exp(x: f32) -> f32 {
+    let biased = x.mul_add(LOG2_E, ROUND + 127.0);
+    let rest = (biased - (ROUND + 127.0)).mul_add(-LN_2, x);
+    polynomial(rest, EXP_TERMS) * f32::from_bits(biased.to_bits() << 23)
+}
+
+/// `e^x` for an `x` of up to 88, or 0 if that is subnormal.
+#[inline(always)]
+pub(super) fn normal_exp(x: f32) -> f32 {
+    moderate_exp(pick(x < LEAST_EXPONENT, GIVES_ZERO, x))
+}
+
+/// `1 + e^-x`, or infinity if `x` is below `least`. No step of it is subnormal.
+#[inline(always)]
+fn one_over_sigmoid(x: f32, least: f32) -> f32 {
+    1.0 + moderate_exp(pick(x < least, GIVES_INFINITY, pick(x > 30.0, -30.0, -x)))
+}
+
 #[inline(always)]
 pub(super) fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
+    1.0 / one_over_sigmoid(x, LEAST_EXPONENT)
 }
 
 #[inline(always)]
 pub(super) fn silu(x: f32) -> f32 {
-    x / (1.0 + exp(-x))
+    flushed(x / one_over_sigmoid(x, TAIL_EXPONENT))
 }
 
 #[inline(always)]
 pub(super) fn gelu(x: f32) -> f32 {
     let below = 0.5 * tail(x * FRAC_1_SQRT_2);
-    x * pick(x < 0.0, below, 1.0 - below)
+    flushed(x * pick(x < 0.0, below, 1.0 - below))
 }
 
 #[inline(always)]
 pub(super) fn gelu_tanh(x: f32) -> f32 {
     // (1 + tanh(u)) / 2 is sigmoid(2u).
-    x / (1.0 + exp(-2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * x * (x * x).mul_add(0.044_715, 1.0)))
+    let twice = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * x * (x * x).mul_add(0.044_715, 1.0);
+    flushed(x / one_over_sigmoid(twice, TAIL_EXPONENT))
+}
+
+/// With PyTorch's threshold of 20.
+#[inline(always)]
+pub(super) fn softplus(x: f32) -> f32 {
+    pick(x > 20.0, x, ln_1p(normal_exp(x)))
 }
 
 #[cfg(test)]

@@ -8,23 +8,28 @@ pub(crate) mod chain;
 mod conv;
 mod copy;
 mod elementwise;
+pub(crate) mod functions;
 mod generate;
 mod index;
 mod integer_matmul;
 mod math;
 pub(crate) mod matmul;
 mod pool;
+mod q8_0;
 mod reduce;
+mod resample;
+mod rnn;
 mod rope;
 mod rows;
 mod runs;
 mod scan;
 mod simd;
 mod sort;
+mod weighted_sum;
 
 pub(crate) use attention::{Alibi, AttentionArgs, alibi_slopes, attention};
 pub(crate) use causal_conv::causal_conv;
-pub(crate) use conv::convolve;
+pub(crate) use conv::{Convolution, ConvolveArgs, Slide, convolve, filter_gradient};
 pub(crate) use copy::{concat, copy};
 pub(crate) use elementwise::{Binary, Comparison, Unary, binary, compare, select, unary};
 pub(crate) use generate::{arange, bounds_mask, distances, random};
@@ -32,13 +37,16 @@ pub(crate) use index::{checked_indices, gather, scatter, unview};
 pub(crate) use integer_matmul::integer_matmul;
 pub(crate) use pool::{Pooling, Sliding, Windows, pool};
 pub(crate) use reduce::{Reduction, cumsum, reduce};
+pub(crate) use resample::resample;
+pub(crate) use rnn::{Cell, Recurrent, rnn, rnn_gradients};
 pub(crate) use rope::{rope, rope_table};
 pub(crate) use rows::{normalize, softmax};
 pub(crate) use scan::{Known, Recurrence, ScanArgs, scan, scan_gradients};
 pub(crate) use sort::argsort;
+pub(crate) use weighted_sum::weighted_sum;
 
 use crate::DType;
-use crate::cpu::{Isa, Level, Workers};
+use crate::cpu::{Feature, Isa, Workers};
 use crate::layout::Layout;
 
 /// What a kernel runs on.

@@ -36,7 +36,7 @@ pub(crate) fn softmax(cpu: Cpu<'_>, x: View<'_>, log: bool, out: &mut [f32]) {
             // A NaN that this misses still spoils the sum.
             let max = fold(row, f32::NEG_INFINITY, |x| x, |a, b| if a > b { a } else { b });
             for (out, x) in out.iter_mut().zip(row) {
-                *out = math::exp(x - max);
+                *out = math::normal_exp(x - max);
             }
             let sum = fold(out, 0.0, |x| x, |a, b| a + b);
             if log {
@@ -44,7 +44,7 @@ pub(crate) fn softmax(cpu: Cpu<'_>, x: View<'_>, log: bool, out: &mut [f32]) {
                 out.iter_mut().zip(row).for_each(|(out, x)| *out = x - max - shift);
             } else {
                 let scale = 1.0 / sum;
-                out.iter_mut().for_each(|out| *out *= scale);
+                out.iter_mut().for_each(|out| *out = math::flushed(*out * scale));
             }
         },
     );
@@ -70,11 +70,13 @@ pub(crate) fn normalize(
             let mean = if centered { fold(row, 0.0, |x| x, |a, b| a + b) / width } else { 0.0 };
             let squares = fold(row, 0.0, |x| (x - mean) * (x - mean), |a, b| a + b);
             let scale = 1.0 / (squares / width + eps).sqrt();
-            out.iter_mut().zip(row).for_each(|(out, x)| *out = (x - mean) * scale);
-            if let Some((weight, bias)) = affine {
-                out.iter_mut().zip(weight).for_each(|(out, weight)| *out *= weight);
-                out.iter_mut().zip(bias.unwrap_or_default()).for_each(|(out, bias)| *out += bias);
+            let Some((weight, bias)) = affine else {
+                return out.iter_mut().zip(row).for_each(|(out, x)| *out = (x - mean) * scale);
+            };
+            for ((out, x), weight) in out.iter_mut().zip(row).zip(weight) {
+                *out = (x - mean) * scale * weight;
             }
+            out.iter_mut().zip(bias.unwrap_or_default()).for_each(|(out, bias)| *out += bias);
         },
     );
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::adapter::{Adapter, Role};
-use crate::checkpoint::{Checkpoint, read_json, save_safetensors};
+use crate::checkpoint::{Checkpoint, read_json, replace, save_safetensors};
 use crate::model::{Origin, Translated};
 use crate::nn::{Dropout, LowRank, Module, StateDict, join};
 use crate::{Context, Error, Result};
@@ -202,5 +202,5 @@ pub(super) fn write(adapter: &Adapter, origin: &Origin, folder: &Path) -> Result
     let mut file = unnamed.map_err(Error::io(&path))?;
     writeln!(file, "{config:#}").map_err(Error::io(&path))?;
     save_safetensors(folder.join(WEIGHTS), &tensors)?;
-    file.persist(&path).map(drop).map_err(|error| Error::io(&path)(error.error))
+    replace(file.into_temp_path(), &path).map_err(Error::io(&path))
 }

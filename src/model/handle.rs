@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{CausalLm, GenerateOptions, Origin, Session, StopReason};
+use super::{CausalLm, GenerateOptions, Origin, Session, StopReason, soft_tokens};
 use crate::{Context, Error, Result};
 
 /// A [`CausalLm`] with its context and its end tokens.
@@ -13,6 +13,7 @@ pub struct Model {
     context: Context,
     module: Box<dyn CausalLm>,
     end_tokens: Vec<u32>,
+    pub(super) soft_tokens: soft_tokens::Registry,
     pub(crate) origin: Origin,
 }
 
@@ -26,7 +27,8 @@ impl Model {
 
     pub(crate) fn from_box(context: &Context, mut module: Box<dyn CausalLm>) -> Self {
         module.eval();
-        Self { context: context.clone(), module, end_tokens: Vec::new(), origin: Origin::default() }
+        let (end_tokens, soft_tokens, origin) = Default::default();
+        Self { context: context.clone(), module, end_tokens, soft_tokens, origin }
     }
 
     /// The context that the model computes in.
@@ -66,12 +68,21 @@ impl Model {
         Ok(done.tokens)
     }
 
-    pub(super) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
-        let vocab_size = self.module.vocab_size();
-        match tokens.iter().find(|&&token| token as usize >= vocab_size) {
-            Some(&token) => Err(Error::UnknownToken { token, vocab_size }),
-            None => Ok(()),
+    /// The most tokens in a sequence, if `wanted` are asked for.
+    pub(super) fn capacity(&self, wanted: Option<usize>) -> usize {
+        let most = self.module.max_length().unwrap_or(usize::MAX);
+        wanted.map_or_else(|| self.module.context_length(), |wanted| wanted.min(most))
+    }
+
+    pub(super) fn check_sequence(&self, sequence: &[u32], capacity: usize) -> Result<()> {
+        if sequence.len() > capacity {
+            return Err(Error::ContextFull { tokens: sequence.len(), capacity });
         }
+        self.check_tokens(sequence)
+    }
+
+    pub(super) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        self.soft_tokens_in(tokens).map(drop)
     }
 
     /// Whether a sequence of this length goes through [`CausalLm::forward_long`].

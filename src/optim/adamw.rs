@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::state::{Rule, State, Update};
-use super::{Optimizer, non_negative};
-use crate::Tensor;
+use super::state::{Moments, Rule, State};
+use super::{Optimizer, Update, non_negative};
+use crate::{Result, Tensor};
+
+const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
 /// `torch.optim.AdamW`.
 #[derive(Clone, Debug)]
@@ -71,22 +73,27 @@ impl Rule for AdamW {
         &mut self.state
     }
 
-    fn moment_names(&self) -> &'static [&'static str] {
-        &["exp_avg", "exp_avg_sq"]
+    fn initial_moments(&self, parameter: &Tensor) -> Moments {
+        MOMENTS.map(|name| (name, parameter.context().zeros(parameter.sizes()))).into()
     }
 
-    fn update(&self, update: Update<'_>) -> (Tensor, Vec<Tensor>) {
-        let Update { parameter, gradient, moments, step, weight_decay } = update;
-        let (lr, [first, second]) = (self.state.lr, self.betas);
+    fn update(
+        &self,
+        update: Update<'_>,
+        moments: &[(&'static str, Tensor)],
+    ) -> Result<(Tensor, Moments)> {
+        let Update { parameter, gradient, step, lr, weight_decay, .. } = update;
+        let [first, second] = self.betas;
         let (mut mean, mut square) =
             (gradient * (1.0 - first), gradient * (1.0 - second) * gradient);
-        if let [old_mean, old_square] = moments {
+        if let [(_, old_mean), (_, old_square)] = moments {
             (mean, square) = (old_mean * first + mean, old_square * second + square);
         }
         // The means start from 0. Correcting the scalars for that saves a pass over each tensor.
         let [first_share, second_share] = self.betas.map(|beta| 1.0 - beta.powf(step as f64));
         let root = second_share.sqrt();
         let change = &mean / (square.sqrt() + self.eps * root) * (lr * root / first_share);
-        (parameter * (1.0 - lr * weight_decay) - change, vec![mean, square])
+        let moments = MOMENTS.into_iter().zip([mean, square]).collect();
+        Ok((parameter * (1.0 - lr * weight_decay) - change, moments))
     }
 }

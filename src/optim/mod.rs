@@ -20,12 +20,16 @@
 //! ```
 
 mod adamw;
+mod custom;
+mod group;
 mod schedule;
 mod sgd;
 mod state;
 mod warnings;
 
 pub use adamw::AdamW;
+pub use custom::{CustomOptimizer, Update, UpdateRule};
+pub use group::ParamGroup;
 pub use schedule::Schedule;
 pub use sgd::SGD;
 
@@ -33,10 +37,10 @@ use self::state::Rule;
 use crate::nn::{Module, StateDict};
 use crate::{Gradients, Result};
 
-/// What [`SGD`] and [`AdamW`] have in common.
+/// What [`SGD`], [`AdamW`] and a [`CustomOptimizer`] have in common.
 ///
 /// An optimizer knows parameters by their keys, so give it the same module at every step. For
-/// different settings in different parts of a model, give each part an optimizer of its own.
+/// other differences than a [`ParamGroup`] has, give each part of a model an optimizer of its own.
 pub trait Optimizer: Rule {
     /// Replaces each parameter of `module` that has a gradient with its next value.
     ///
@@ -48,6 +52,17 @@ pub trait Optimizer: Rule {
     /// the `log` crate, or to stderr if logging is off.
     fn step(&mut self, module: &mut dyn Module, grads: &Gradients) -> Result<()> {
         state::step(self, module, grads)
+    }
+
+    /// Adds a parameter group. A parameter takes each setting from the first of its groups that has
+    /// it, and otherwise from the optimizer. The first step warns of a group that holds nothing.
+    #[must_use]
+    fn param_group(mut self, group: ParamGroup) -> Self
+    where
+        Self: Sized,
+    {
+        self.state_mut().groups.push(group);
+        self
     }
 
     /// The learning rate.

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::state::{Rule, State, Update};
-use super::{Optimizer, non_negative};
-use crate::Tensor;
+use super::state::{Moments, Rule, State};
+use super::{Optimizer, Update, non_negative};
+use crate::{Result, Tensor};
+
+const MOMENT: &str = "momentum_buffer";
 
 /// `torch.optim.SGD`.
 #[derive(Clone, Debug)]
@@ -75,26 +77,31 @@ impl Rule for SGD {
         &mut self.state
     }
 
-    fn moment_names(&self) -> &'static [&'static str] {
-        if self.momentum == 0.0 { &[] } else { &["momentum_buffer"] }
+    fn initial_moments(&self, parameter: &Tensor) -> Moments {
+        let zeros = || (MOMENT, parameter.context().zeros(parameter.sizes()));
+        Vec::from_iter((self.momentum != 0.0).then(zeros))
     }
 
-    fn update(&self, update: Update<'_>) -> (Tensor, Vec<Tensor>) {
-        let Update { parameter, gradient, moments, weight_decay, .. } = update;
+    fn update(
+        &self,
+        update: Update<'_>,
+        moments: &[(&'static str, Tensor)],
+    ) -> Result<(Tensor, Moments)> {
+        let Update { parameter, gradient, lr, weight_decay, .. } = update;
         let gradient = if weight_decay == 0.0 {
             gradient.clone()
         } else {
             gradient + parameter * weight_decay
         };
         if self.momentum == 0.0 {
-            return (parameter - gradient * self.state.lr, Vec::new());
+            return Ok((parameter - gradient * lr, Vec::new()));
         }
         let velocity = match moments {
-            [old] => old * self.momentum + &gradient * (1.0 - self.dampening),
+            [(_, old)] => old * self.momentum + &gradient * (1.0 - self.dampening),
             _ => gradient.clone(),
         };
         let direction =
             if self.nesterov { gradient + &velocity * self.momentum } else { velocity.clone() };
-        (parameter - direction * self.state.lr, vec![velocity])
+        Ok((parameter - direction * lr, vec![(MOMENT, velocity)]))
     }
 }

@@ -15,6 +15,16 @@ pub struct Warnings {
 }
 
 impl Warnings {
+    /// Judges the groups at the first step.
+    pub fn check_groups(&self, groups: &[super::ParamGroup], parameters: &[(String, Tensor)]) {
+        if self.seen.is_empty() {
+            let is_empty =
+                |at: &usize| !parameters.iter().any(|(key, x)| (groups[*at].holds)(key, x));
+            let empty = (0..groups.len()).filter(is_empty).map(|at| format!("group {at}"));
+            warn(&Vec::from_iter(empty), "these parameter groups hold no parameter");
+        }
+    }
+
     /// Judges each of `module`'s `parameters` at its first step.
     pub fn check(
         &mut self,

@@ -1,6 +1,8 @@
 //! Activation functions beyond the basic ones in `pointwise`.
 
+use super::args::Number;
 use super::{Int, Scalar, Tensor};
+use crate::DType;
 use crate::graph::Unary;
 
 impl Tensor {
@@ -9,6 +11,19 @@ impl Tensor {
     pub fn leaky_relu(&self, negative_slope: impl Scalar) -> Self {
         let slope = negative_slope.number().to_f64() as f32;
         self.floats_only("leaky_relu").unary(Unary::LeakyRelu { slope })
+    }
+
+    /// [`leaky_relu`](Self::leaky_relu) of `[batch, channels, ..]`, with the slopes in `weight`: one
+    /// for each channel, or one for all.
+    #[track_caller]
+    pub fn prelu(&self, weight: &Self) -> Self {
+        let (x, weight) = (self.floats_only("prelu"), weight.floats_only("prelu"));
+        let slopes = match weight.sizes() {
+            [] | [1] => weight.reshaped(&[]),
+            _ if x.dim() > 1 => weight.per_channel("prelu", x.sizes()),
+            sizes => panic!("prelu: a parameter of shape {sizes:?} for 1 channel"),
+        };
+        x.gt(0).if_else(1.0, slopes) * x
     }
 
     /// `x` where it is positive, and `alpha * (e^x - 1)` elsewhere. PyTorch's default is 1.
@@ -55,6 +70,41 @@ impl Tensor {
     #[track_caller]
     pub fn hardswish(&self) -> Self {
         self.floats_only("hardswish").unary(Unary::Hardswish)
+    }
+
+    /// `x * sigmoid(1.702 * x)`: the approximation of GELU in CLIP.
+    #[track_caller]
+    pub fn quick_gelu(&self) -> Self {
+        let x = self.floats_only("quick_gelu");
+        (&x * 1.702).sigmoid() * x
+    }
+
+    /// [`clamp`](Self::clamp), with no gradient at the limits. PyTorch's defaults are -1 and 1.
+    #[track_caller]
+    pub fn hardtanh(&self, min: impl Scalar, max: impl Scalar) -> Self {
+        let [low, high] = [min.number(), max.number()].map(Number::to_f64);
+        assert!(low <= high, "hardtanh: the limits {low} and {high} are not in order");
+        if !self.dtype().is_floating_point() {
+            assert!(self.dtype() != DType::Bool, "hardtanh: not defined for bool tensors");
+            return self.clamp(min.number().to_i64(), max.number().to_i64());
+        }
+        let x = self.float();
+        x.clamp(low, high)
+            .derived_by([&x], move |g, _, [x]| [(x.le(low) | x.ge(high)).if_else(0.0, g)])
+    }
+
+    /// [`relu`](Self::relu), limited to 6.
+    #[track_caller]
+    pub fn relu6(&self) -> Self {
+        self.hardtanh(0, 6)
+    }
+
+    /// `log(sigmoid(x))`, computed without overflow.
+    #[track_caller]
+    pub fn logsigmoid(&self) -> Self {
+        let x = self.floats_only("logsigmoid");
+        (x.clamp_max(0.0) - (-x.abs()).exp().log1p())
+            .derived_by([&x], |g, _, [x]| [g * (-x).sigmoid()])
     }
 
     /// The first half of `dim` times the sigmoid of the second half.

@@ -71,7 +71,8 @@ impl Context {
         let tensor = Tensor { view: view.clone(), context: self.clone() };
         let distinct = tensor.with_layout(tensor.layout().without_repeats());
         let dense = distinct.to(DType::F32).contiguous();
-        self.executor().evaluate(&[&dense.view.node], Request { cancel: None, to_host: true })?;
+        self.executor()
+            .evaluate(&[&dense.view.node], Request { to_host: true, ..Request::default() })?;
         let health = |&x: &f32| match x {
             _ if x.is_nan() => Health::Nan,
             _ if x.is_infinite() => Health::Infinite,

@@ -121,6 +121,23 @@ scalars!(bool => Number::Bool);
 scalars!(f32 => |x| Number::Float(f64::from(x)));
 scalars!(f64 => Number::Float);
 
+// For arguments whose type is known only at run time.
+#[doc(hidden)]
+impl Scalar for Number {}
+impl sealed::Scalar for Number {
+    fn number(self) -> Number {
+        self
+    }
+}
+
+#[doc(hidden)]
+impl TensorOrScalar for Value {}
+impl sealed::TensorOrScalar for Value {
+    fn value(self) -> Value {
+        self
+    }
+}
+
 macro_rules! tuples {
     ($(($($name:ident $field:tt),*))*) => {$(
         impl<$($name: Int),*> Shape for ($($name,)*) {}
@@ -235,7 +252,7 @@ impl<A: Scalar, B: Scalar, C: Scalar> sealed::Steps for (A, B, C) {
 
 impl Number {
     /// The dtype that PyTorch gives a tensor of this number.
-    pub(super) fn dtype(self) -> DType {
+    pub(crate) fn dtype(self) -> DType {
         match self {
             Self::Bool(_) => DType::Bool,
             Self::Int(_) => DType::I64,
@@ -243,14 +260,14 @@ impl Number {
         }
     }
 
-    pub(super) fn to_f64(self) -> f64 {
+    pub(crate) fn to_f64(self) -> f64 {
         match self {
             Self::Float(value) => value,
             _ => self.to_i64() as f64,
         }
     }
 
-    pub(super) fn to_i64(self) -> i64 {
+    pub(crate) fn to_i64(self) -> i64 {
         match self {
             Self::Bool(value) => value.into(),
             Self::Int(value) => value,

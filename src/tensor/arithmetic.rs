@@ -1,6 +1,6 @@
 //! Elementwise arithmetic on two operands, which broadcast and promote as in PyTorch.
 
-use super::args::Value;
+use super::args::{Number, Value};
 use super::promote::{common_sizes, working_dtype};
 use super::{Scalar, Tensor, TensorOrScalar};
 use crate::DType;
@@ -47,6 +47,36 @@ impl Tensor {
     #[track_caller]
     pub fn remainder(&self, other: impl TensorOrScalar) -> Self {
         self.binary("remainder", Binary::Remainder, other.value())
+    }
+
+    /// `div(rounding_mode="trunc")`: the quotient rounded towards zero, as Rust's integers do.
+    #[track_caller]
+    pub fn trunc_divide(&self, other: impl TensorOrScalar) -> Self {
+        let other = other.value();
+        if Value::Tensor(self.clone()).result_dtype(&other) == DType::F32 {
+            let (a, b) = (self.float(), other.conform(DType::F32, other.sizes(), self));
+            let quotient = a.binary("trunc_divide", Binary::Div, Value::Tensor(b.clone())).trunc();
+            return quotient.derived_by([&a, &b], |g, _, _| [g.zeros_like(), g.zeros_like()]);
+        }
+        let multiple = self - self.binary("trunc_divide", Binary::Fmod, other.clone());
+        multiple.binary("trunc_divide", Binary::FloorDiv, other)
+    }
+
+    /// Rust's `self % other`, which takes the sign of `self`.
+    #[track_caller]
+    pub fn fmod(&self, other: impl TensorOrScalar) -> Self {
+        self.binary("fmod", Binary::Fmod, other.value())
+    }
+
+    /// `log(exp(self) + exp(other))`, computed without overflow.
+    #[track_caller]
+    pub fn logaddexp(&self, other: &Self) -> Self {
+        common_sizes("logaddexp", self.sizes(), other.sizes());
+        let (a, b) = (self.floats_only("logaddexp"), other.float());
+        // Equal infinities have no difference.
+        let gap = a.eq(&b).if_else(0.0, -(&a - &b).abs());
+        (a.maximum(&b) + gap.exp().log1p())
+            .derived_by([&a, &b], |g, _, [a, b]| [g * (a - b).sigmoid(), g * (b - a).sigmoid()])
     }
 
     /// `self` to the power of `exponent`.
@@ -102,12 +132,8 @@ impl Tensor {
     #[track_caller]
     pub fn clamp(&self, min: impl TensorOrScalar, max: impl TensorOrScalar) -> Self {
         let (min, max) = (min.value(), max.value());
-        if let (Value::Scalar(min), Value::Scalar(max)) = (&min, &max)
-            && let [min, max] = [min, max].map(|limit| limit.to_f64() as f32)
-            && self.dtype().is_floating_point()
-            && !(min.is_nan() || max.is_nan())
-        {
-            return self.unary(Unary::Clamp { min, max });
+        if let Some(clamped) = self.clamped_by_scalars(&min, &max) {
+            return clamped;
         }
         let raised = self.binary("clamp", Binary::Maximum, min.clone());
         raised.binary("clamp", Binary::Minimum, max.clone()).derived_as_clamp(self, [&min, &max])
@@ -117,6 +143,11 @@ impl Tensor {
     #[track_caller]
     pub fn clamp_min(&self, min: impl TensorOrScalar) -> Self {
         let min = min.value();
+        if let Some(clamped) =
+            self.clamped_by_scalars(&min, &Value::Scalar(Number::Float(f64::INFINITY)))
+        {
+            return clamped;
+        }
         self.binary("clamp", Binary::Maximum, min.clone()).derived_as_limited(self, &min, true)
     }
 
@@ -124,7 +155,23 @@ impl Tensor {
     #[track_caller]
     pub fn clamp_max(&self, max: impl TensorOrScalar) -> Self {
         let max = max.value();
+        if let Some(clamped) =
+            self.clamped_by_scalars(&Value::Scalar(Number::Float(-f64::INFINITY)), &max)
+        {
+            return clamped;
+        }
         self.binary("clamp", Binary::Minimum, max.clone()).derived_as_limited(self, &max, false)
+    }
+
+    /// [`clamp`](Self::clamp) as one op, if it limits floats by two numbers.
+    #[track_caller]
+    fn clamped_by_scalars(&self, min: &Value, max: &Value) -> Option<Self> {
+        let (Value::Scalar(min), Value::Scalar(max)) = (min, max) else { return None };
+        let [min, max] = [min, max].map(|limit| limit.to_f64() as f32);
+        if !self.dtype().is_floating_point() || min.is_nan() || max.is_nan() {
+            return None;
+        }
+        Some(self.unary(Unary::Clamp { min, max }))
     }
 
     #[track_caller]
@@ -136,10 +183,13 @@ impl Tensor {
     #[track_caller]
     pub(super) fn combine(&self, name: &str, op: Binary, a: &Value, b: &Value) -> Self {
         let sizes = common_sizes(name, a.sizes(), b.sizes());
-        let dtype = if op == Binary::Div { DType::F32 } else { a.result_dtype(b) };
+        let yields_floats = matches!(op, Binary::Div | Binary::Atan2);
+        let dtype = if yields_floats { DType::F32 } else { a.result_dtype(b) };
         let (op, working) = match (dtype, op) {
             (DType::Bool, Binary::Add | Binary::Maximum) => (Binary::Maximum, dtype),
-            (DType::Bool, Binary::Mul | Binary::Minimum) => (Binary::Minimum, dtype),
+            (DType::Bool, Binary::Mul | Binary::Minimum | Binary::BitAnd) => {
+                (Binary::Minimum, dtype)
+            }
             (DType::Bool, _) => panic!("{name}: not defined for two bool operands"),
             _ => (op, working_dtype(dtype)),
         };

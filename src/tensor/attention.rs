@@ -15,7 +15,7 @@ pub struct AttentionOptions {
     pub(crate) window: Option<usize>,
     pub(crate) mask: Option<Tensor>,
     sinks: Option<Tensor>,
-    alibi: Option<f32>,
+    pub(crate) alibi: Option<f32>,
     scale: Option<f32>,
     soft_cap: Option<f32>,
 }
@@ -109,7 +109,8 @@ impl Tensor {
     ///
     /// The shapes are `[.., heads, tokens, head_dim]`. Keys and values may have fewer heads, each
     /// of which then serves a group of neighbouring query heads. Sums are taken in F32, and a query
-    /// that sees no key gives zeros.
+    /// that sees no key gives zeros. Keys and values that are both F16 or both Q8_0 are read as they
+    /// are.
     ///
     /// ```
     /// use ggml_torch::{AttentionOptions, Context};
@@ -207,12 +208,13 @@ impl Tensor {
         if keys == 0 || sizes.contains(&0) {
             return self.context.zeros_of(DType::F32, sizes);
         }
-        let is_half = key.dtype() == DType::F16 && value.dtype() == DType::F16;
+        let is_read_in_place = matches!(key.dtype(), DType::F16 | DType::Q8_0)
+            && [key, value].iter().all(|x| x.dtype() == key.dtype() && x.has_whole_blocks());
         let mut inputs = vec![
             self.floats_only("attention").in_one_batch(&batch, [heads, queries]).contiguous_rows(),
         ];
         for x in [key, value] {
-            let x = if is_half { x.clone() } else { x.floats_only("attention") };
+            let x = if is_read_in_place { x.clone() } else { x.floats_only("attention") };
             inputs.push(x.in_one_batch(&batch, [kv_heads, keys]).contiguous_rows());
         }
         let mut mask = None;

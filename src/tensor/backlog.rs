@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 use super::{Context, Tensor, must};
 use crate::backend::{Storage, lock};
 use crate::fallible;
-use crate::graph::{NODE_BYTES, Node, Operand, Unread, unread_values};
+use crate::graph::{NODE_BYTES, Node, Operand, Request, Unread, unread_values};
 
 /// The growth at which watching starts.
 const WATCH_BYTES: usize = 2 << 20;
@@ -129,8 +129,10 @@ impl Context {
         // An anomaly is reported only once, and must not be lost here.
         if !due.is_empty() && !self.detects_anomalies() {
             let tensor = |node| Tensor { view: Operand::whole(node), context: self.clone() };
+            let due = Vec::from_iter(due.into_iter().map(tensor));
+            let request = Request { in_short_runs: true, ..Request::default() };
             // After a failure they are still pending, and whoever reads them gets the error.
-            let _ = self.eval(&Vec::from_iter(due.into_iter().map(tensor)));
+            let _ = self.evaluate(&Vec::from_iter(&due), request);
         }
     }
 }

@@ -67,7 +67,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn choose(&self, name: &str, dtype: DType, yes: &Value, no: &Value) -> Self {
+    pub(super) fn choose(&self, name: &str, dtype: DType, yes: &Value, no: &Value) -> Self {
         assert!(self.dtype() == DType::Bool, "{name}: the condition is {}, not bool", self.dtype());
         let sizes = common_sizes(name, self.sizes(), &common_sizes(name, yes.sizes(), no.sizes()));
         let (yes, no) = (yes.conform(dtype, &sizes, self), no.conform(dtype, &sizes, self));

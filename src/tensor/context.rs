@@ -108,7 +108,10 @@ impl Context {
         tensors: impl IntoIterator<Item = &'a Tensor>,
         cancel: &CancelToken,
     ) -> Result<()> {
-        self.evaluate(&Vec::from_iter(tensors), Request { cancel: Some(cancel), to_host: false })
+        self.evaluate(
+            &Vec::from_iter(tensors),
+            Request { cancel: Some(cancel), ..Request::default() },
+        )
     }
 
     pub(crate) fn evaluate(&self, tensors: &[&Tensor], request: Request<'_>) -> Result<()> {

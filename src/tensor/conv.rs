@@ -1,22 +1,37 @@
-//! Convolutions, as matrix products with overlapping views of the input.
+//! Convolutions: in a kernel of their own, or as matrix products with overlapping views of the input.
 
 use std::fmt;
 
 use super::args::{Ints, Number};
+use super::unfold::Geometry;
 use super::{Shape, Tensor, must, numel_within_limit};
 use crate::DType;
-use crate::graph::Op;
-use crate::layout::Layout;
+use crate::graph::{Convolution, Op};
+
+/// What a convolution finds outside its input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PaddingMode {
+    /// Zeros.
+    Zeros,
+    /// See [`Tensor::pad_reflect`].
+    Reflect,
+    /// See [`Tensor::pad_replicate`].
+    Replicate,
+    /// See [`Tensor::pad_circular`].
+    Circular,
+}
 
 /// The options of convolutions. A size is one number for all dimensions, or one for each.
 #[derive(Clone, PartialEq)]
 #[must_use]
 pub struct ConvOptions {
-    stride: Ints,
+    pub(super) stride: Ints,
     /// `None` keeps the size.
-    padding: Option<Ints>,
-    dilation: Ints,
-    output_padding: Ints,
+    pub(super) padding: Option<Ints>,
+    pub(super) padding_mode: PaddingMode,
+    pub(super) dilation: Ints,
+    pub(super) output_padding: Ints,
     pub(crate) groups: usize,
 }
 
@@ -24,7 +39,14 @@ impl Default for ConvOptions {
     fn default() -> Self {
         let [zero, one] = [0, 1].map(|value| Ints::from_slice(&[value]));
         let padding = Some(zero.clone());
-        Self { stride: one.clone(), padding, dilation: one, output_padding: zero, groups: 1 }
+        Self {
+            stride: one.clone(),
+            padding,
+            padding_mode: PaddingMode::Zeros,
+            dilation: one,
+            output_padding: zero,
+            groups: 1,
+        }
     }
 }
 
@@ -36,6 +58,9 @@ impl fmt::Debug for ConvOptions {
             None => write!(f, ", padding=same")?,
             Some(padding) if padding[..] != [0] => write!(f, ", padding={padding:?}")?,
             Some(_) => {}
+        }
+        if self.padding_mode != PaddingMode::Zeros {
+            write!(f, ", padding_mode={:?}", self.padding_mode)?;
         }
         if self.dilation[..] != [1] {
             write!(f, ", dilation={:?}", self.dilation)?;
@@ -66,6 +91,11 @@ impl ConvOptions {
     /// `padding="same"`: the output has the size of the input. The stride must be 1.
     pub fn same_padding(self) -> Self {
         Self { padding: None, ..self }
+    }
+
+    /// What the padding holds. The default is zeros, and a transposed convolution has no other.
+    pub fn padding_mode(self, padding_mode: PaddingMode) -> Self {
+        Self { padding_mode, ..self }
     }
 
     /// The distance between the elements of a window. The default is 1.
@@ -125,6 +155,12 @@ impl Tensor {
         self.convolve::<2>("conv2d", weight, bias, options)
     }
 
+    /// `F.conv3d`: [`conv2d`](Self::conv2d) with a depth before the height.
+    #[track_caller]
+    pub fn conv3d(&self, weight: &Self, bias: Option<&Self>, options: &ConvOptions) -> Self {
+        self.convolve::<3>("conv3d", weight, bias, options)
+    }
+
     #[track_caller]
     fn convolve<const N: usize>(
         &self,
@@ -135,6 +171,12 @@ impl Tensor {
     ) -> Self {
         let groups = options.groups;
         let mut x = self.batched(op, N, weight, groups, |w| w[1].saturating_mul(groups));
+        if options.padding_mode != PaddingMode::Zeros {
+            let geometry = Geometry::<N>::new(op, &weight.sizes()[2..], options);
+            let plain = options.clone().padding(0).padding_mode(PaddingMode::Zeros);
+            let padded = geometry.padded(self, options.padding_mode);
+            return padded.convolve::<N>(op, weight, bias, &plain);
+        }
         let stride = each_dim::<N>(op, "stride", &options.stride, 1);
         let dilation = each_dim::<N>(op, "dilation", &options.dilation, 1);
         assert!(
@@ -142,22 +184,35 @@ impl Tensor {
             "{op}: only a transposed one has output padding"
         );
         let kernel = &weight.sizes()[2..];
-        let mut outputs = [0; N];
+        let (mut outputs, mut padding) = ([0; N], [[0; 2]; N]);
         for dim in 0..N {
             let reach = (kernel[dim] - 1).saturating_mul(dilation[dim]);
-            let amounts = match &options.padding {
+            padding[dim] = match &options.padding {
                 Some(padding) => [each_dim::<N>(op, "padding", padding, 0)[dim]; 2],
                 None if stride == [1; N] => [reach / 2, reach.div_ceil(2)],
                 None => panic!("{op}: the same padding needs a stride of 1, not {stride:?}"),
             };
-            if amounts != [0; 2] {
-                x = x.padded(dim + 2, amounts.map(|amount| amount as i64), Number::Int(0));
-            }
+            let padded = x.sizes()[dim + 2].saturating_add(padding[dim][0] + padding[dim][1]);
             let (own, wanted) = (self.sizes(), weight.sizes());
-            assert!(reach < x.sizes()[dim + 2], "{op}: a kernel of {wanted:?} exceeds {own:?}");
-            outputs[dim] = (x.sizes()[dim + 2] - reach - 1) / stride[dim] + 1;
+            assert!(reach < padded, "{op}: a kernel of {wanted:?} exceeds {own:?}");
+            outputs[dim] = (padded - reach - 1) / stride[dim] + 1;
+        }
+        let sizes = [&[x.sizes()[0], weight.sizes()[0]], &outputs[..]].concat();
+
+        // Windows that do not overlap are cheap to copy, and a product takes its operands as they are.
+        let prefers_product = groups == 1
+            && (0..N).all(|dim| kernel[dim] <= stride[dim])
+            && (weight.dtype() != DType::F32 || x.is_transposed());
+        if !prefers_product && x.can_slide(weight, bias) {
+            let kernel = std::array::from_fn(|dim| kernel[dim]);
+            let convolution =
+                Geometry { kernel, stride, dilation, padding }.convolution(groups, false);
+            return self.like_input(op, x.slid(op, weight, bias, convolution, &sizes), None);
         }
 
+        for (dim, amounts) in padding.into_iter().enumerate().filter(|(_, pair)| *pair != [0; 2]) {
+            x = x.padded(dim + 2, amounts.map(|amount| amount as i64), Number::Int(0));
+        }
         // `[batch, channels, kernel.., outputs..]`
         let mut windows = x.layout().clone();
         for dim in 0..N {
@@ -168,23 +223,31 @@ impl Tensor {
             windows.strides.push(step * stride[dim]);
         }
         must(numel_within_limit(&windows.sizes));
-        let windows = x.with_layout(windows);
-        // A product has gradients and runs on any device, but needs a copy of all the windows.
-        // That copy is small if they do not overlap.
-        let is_plain_product = groups == 1 && (0..N).all(|dim| kernel[dim] <= stride[dim]);
-        let operands = || [&x, weight].into_iter().chain(bias);
-        let is_direct = !is_plain_product
-            && self.context.backends().len() == 1
-            && x.numel() > 0
-            && operands().all(|each| each.dtype().is_floating_point() && !each.requires_grad());
-        if !is_direct {
-            return self.like_input(op, windows.filtered(op, weight, groups), bias);
-        }
-        let sizes = [&[x.sizes()[0], weight.sizes()[0]], &outputs[..]].concat();
-        let filters = weight.float().contiguous().reshape((groups, sizes[1] / groups, -1));
-        let bias = bias.map(|bias| bias.per_channel(op, &sizes).float().contiguous());
-        let inputs = Vec::from_iter([&windows, &filters].into_iter().chain(&bias));
-        self.like_input(op, Self::apply(Op::Convolve, DType::F32, &sizes, &inputs), None)
+        self.like_input(op, x.with_layout(windows).filtered(op, weight, groups), bias)
+    }
+
+    /// Whether our kernel can convolve these. It runs only on the CPU, and a product anywhere.
+    pub(super) fn can_slide(&self, weight: &Self, bias: Option<&Self>) -> bool {
+        self.context.backends().len() == 1
+            && self.numel() > 0
+            && [self, weight].into_iter().chain(bias).all(|each| each.dtype().is_floating_point())
+    }
+
+    /// Convolves a batch of F32 values in our kernel, to a result of `sizes`.
+    #[track_caller]
+    pub(super) fn slid(
+        &self,
+        op: &str,
+        weight: &Self,
+        bias: Option<&Self>,
+        convolution: Convolution,
+        sizes: &[usize],
+    ) -> Self {
+        let x = if self.is_transposed() { self.contiguous() } else { self.clone() };
+        let filters = weight.float();
+        let bias = bias.map(|bias| bias.per_channel(op, sizes).float().contiguous());
+        let inputs = Vec::from_iter([&x, &filters].into_iter().chain(&bias));
+        Self::apply(Op::Convolve(Box::new(convolution)), DType::F32, sizes, &inputs)
     }
 
     /// Multiplies windows by the filters, after copying them in the order with the longer runs.
@@ -205,46 +268,9 @@ impl Tensor {
         product.reshaped(&[&[batch, channels], outputs].concat())
     }
 
-    /// `F.conv_transpose1d` of `[batch, in, length]` or `[in, length]` with
-    /// `[in, out / groups, kernel]`.
-    #[track_caller]
-    pub fn conv_transpose1d(
-        &self,
-        weight: &Self,
-        bias: Option<&Self>,
-        options: &ConvOptions,
-    ) -> Self {
-        let (op, groups) = ("conv_transpose1d", options.groups);
-        let x = self.batched(op, 1, weight, groups, |w| w[0]);
-        let Some(padding) = &options.padding else {
-            panic!("{op}: the same padding is not defined for it");
-        };
-        let [padding] = each_dim(op, "padding", padding, 0);
-        let [stride] = each_dim(op, "stride", &options.stride, 1);
-        let [dilation] = each_dim(op, "dilation", &options.dilation, 1);
-        let [extra] = each_dim(op, "output_padding", &options.output_padding, 0);
-        assert!(
-            extra < stride.max(dilation),
-            "{op}: output_padding must be below the stride or dilation"
-        );
-        let ([batch, inputs, len], [_, outputs, kernel]) = (x.dims(), weight.dims());
-        let full = len.saturating_sub(1) * stride + (kernel - 1) * dilation + 1 + extra;
-        assert!(len > 0 && full > 2 * padding, "{op}: shape {:?} gives no output", self.sizes());
-
-        let filters = weight.reshaped(&[groups, inputs / groups, outputs * kernel]).transpose(1, 2);
-        let spread = must(filters.product(op, &x.reshaped(&[batch, groups, inputs / groups, len])));
-        let spread = spread.reshaped(&[batch, groups * outputs, kernel * len]);
-        let layout =
-            Layout { strides: [dilation, stride][..].into(), ..Layout::dense(&[kernel, len]) };
-        let places = self.context.arange(full).with_layout(layout).flat();
-        let zeros = self.context.zeros_of(spread.dtype(), &[batch, groups * outputs, full]);
-        let sums = zeros.index_add(2, &places, &spread);
-        self.like_input(op, sums.sliced(2, padding, full - 2 * padding), bias)
-    }
-
     /// The input with a batch dimension, once it is known to have `channels(weight.sizes())`.
     #[track_caller]
-    fn batched(
+    pub(super) fn batched(
         &self,
         op: &str,
         dims: usize,
@@ -269,7 +295,7 @@ impl Tensor {
 
     /// Adds the bias to a batch of results, and drops the batch dimension if `self` has none.
     #[track_caller]
-    fn like_input(&self, op: &str, mut result: Self, bias: Option<&Self>) -> Self {
+    pub(super) fn like_input(&self, op: &str, mut result: Self, bias: Option<&Self>) -> Self {
         if let Some(bias) = bias {
             result += bias.per_channel(op, result.sizes());
         }

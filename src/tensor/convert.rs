@@ -1,5 +1,7 @@
 //! Changing a tensor's dtype or memory layout, and reading its value.
 
+use std::ops::Range;
+
 use std::any::type_name;
 
 use super::create::check_blocks;
@@ -146,6 +148,25 @@ impl Tensor {
     /// The dense row-major bytes of the value, in its own dtype.
     #[track_caller]
     pub(crate) fn bytes(&self) -> Result<HostData> {
+        let all = std::iter::once(0..self.dtype().bytes(self.numel()));
+        Ok(self.read_bytes(all, true)?.remove(0))
+    }
+
+    /// Some ranges of [`bytes`](Self::bytes). No more than those leave a device.
+    #[track_caller]
+    pub(crate) fn bytes_at(
+        &self,
+        ranges: impl Iterator<Item = Range<usize>>,
+    ) -> Result<Vec<HostData>> {
+        self.read_bytes(ranges, false)
+    }
+
+    #[track_caller]
+    fn read_bytes(
+        &self,
+        ranges: impl Iterator<Item = Range<usize>>,
+        to_host: bool,
+    ) -> Result<Vec<HostData>> {
         let (dense, dtype) = (self.contiguous(), self.dtype());
         if dense.dtype() != dtype {
             let sizes = self.sizes();
@@ -153,9 +174,9 @@ impl Tensor {
                 "a {dtype} view of shape {sizes:?} splits blocks: convert it to f32"
             )));
         }
-        self.context.evaluate(&[&dense], Request { cancel: None, to_host: true })?;
+        self.context.evaluate(&[&dense], Request { to_host, ..Request::default() })?;
         let storage = dense.view.node.value().expect("it was just evaluated");
-        let start = if dense.numel() == 0 { 0 } else { dense.layout().offset };
-        storage.read(dtype.bytes(start)..dtype.bytes(start + dense.numel()))
+        let start = if dense.numel() == 0 { 0 } else { dtype.bytes(dense.layout().offset) };
+        ranges.map(|range| storage.read(start + range.start..start + range.end)).collect()
     }
 }

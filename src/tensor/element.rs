@@ -7,7 +7,8 @@ use crate::DType;
 /// A Rust type that tensors are made from and read as.
 ///
 /// `f32`, `f16`, `bf16`, `i32`, `i64` and `bool` have dtypes of their own. `f64` is kept as F32,
-/// and `u32`, the type of token ids, as I64.
+/// `u32`, the type of token ids, as I64, and `u8`, `i8` and `i16` as I32. Reading a value that does
+/// not fit the Rust type is an error.
 pub trait Element: sealed::Element {}
 
 mod sealed {
@@ -49,4 +50,7 @@ elements! {
     bool => Bool u8, u8::from, |byte| Some(byte != 0);
     f64 => F32 f32, |value| value as f32, |value| Some(f64::from(value));
     u32 => I64 i64, i64::from, |value| u32::try_from(value).ok();
+    u8 => I32 i32, i32::from, |value| u8::try_from(value).ok();
+    i8 => I32 i32, i32::from, |value| i8::try_from(value).ok();
+    i16 => I32 i32, i32::from, |value| i16::try_from(value).ok();
 }

@@ -117,6 +117,7 @@ impl Tensor {
     ///
     /// `self` is `[.., count, width]`. `indices` broadcasts to `[.., n]` and `rows` to
     /// `[.., n, width]`. If nothing else holds `self`, its memory is reused and nothing is copied.
+    /// Of the quantized types, only Q8_0 can be written to.
     ///
     /// ```
     /// # let ctx = ggml_torch::Context::cpu()?;
@@ -136,13 +137,18 @@ impl Tensor {
             let (own, indices, rows) = (self.sizes(), indices.sizes(), rows.sizes());
             panic!("set_rows: indices {indices:?} and rows {rows:?} do not fit shape {own:?}");
         };
-        self.put(
-            "set_rows",
-            dim,
-            &index.with_layout(index_layout),
-            &rows.with_layout(rows_layout),
-            false,
-        )
+        let (index, rows) = (index.with_layout(index_layout), rows.with_layout(rows_layout));
+        if self.dtype() != DType::Q8_0 || !self.has_whole_blocks() {
+            return self.put("set_rows", dim, &index, &rows, false);
+        }
+        if index.numel() == 0 {
+            return self.clone();
+        }
+        self.check_indices("set_rows", dim, &index);
+        let is_encoded = rows.dtype() == self.dtype() && rows.has_whole_blocks();
+        let rows = if is_encoded { rows } else { rows.float().contiguous_rows() };
+        let op = Op::Scatter { dim, add: false };
+        Self::apply(op, self.dtype(), self.sizes(), &[self, &index, &rows])
     }
 
     /// The value before the write that this tensor is still waiting for, if it is.
@@ -197,14 +203,17 @@ impl Tensor {
             Value::Scalar(number) => {
                 self.context.scalar(number, working_dtype(self.dtype())).broadcast(index.sizes())
             }
-            Value::Tensor(source) => {
-                let source = source.at_least_1d();
-                source.check_reach(op, &index, None);
-                source
-                    .with_layout(Layout { sizes: index.sizes().into(), ..source.layout().clone() })
-            }
+            Value::Tensor(source) => source.leading_part(op, &index),
         };
         x.put(op, axis, &index, &source, add).reshaped(self.sizes())
+    }
+
+    /// As much of a source as `index` has places for.
+    #[track_caller]
+    pub(super) fn leading_part(&self, op: &str, index: &Self) -> Self {
+        let source = self.at_least_1d();
+        source.check_reach(op, index, None);
+        source.with_layout(Layout { sizes: index.sizes().into(), ..source.layout().clone() })
     }
 
     /// Scatters `source`, which has the sizes of `index`.
@@ -231,7 +240,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn check_indices(&self, op: &str, dim: usize, index: &Self) {
+    pub(super) fn check_indices(&self, op: &str, dim: usize, index: &Self) {
         let dtype = index.dtype();
         assert!(
             matches!(dtype, DType::I32 | DType::I64),
@@ -246,7 +255,7 @@ impl Tensor {
 
     /// `index` must have as many dimensions and be no larger, except along `free`.
     #[track_caller]
-    fn check_reach(&self, op: &str, index: &Self, free: Option<usize>) {
+    pub(super) fn check_reach(&self, op: &str, index: &Self, free: Option<usize>) {
         let (own, wanted) = (self.sizes(), index.sizes());
         let fits = own.len() == wanted.len()
             && (0..own.len()).all(|dim| Some(dim) == free || wanted[dim] <= own[dim]);

@@ -36,6 +36,24 @@ impl Tensor {
         join("cat", tensors.iter().map(|tensor| tensor.borrow().clone()).collect(), dim.int())
     }
 
+    /// [`cat`](Self::cat) of single rows, with no copy if they are evenly spaced in one value.
+    #[track_caller]
+    pub(crate) fn cat_rows(rows: &[Self]) -> Self {
+        let mut layout = rows[0].layout().clone();
+        layout.sizes[0] = rows.len();
+        layout.strides[0] = rows[1 % rows.len()].layout().offset.saturating_sub(layout.offset);
+        let is_in_place = |(at, row): (usize, &Self)| {
+            let (own, wanted) = (row.layout(), layout.slice(0, at, 1, 1));
+            row.view.node.serial == rows[0].view.node.serial
+                && (own.offset, &own.sizes) == (wanted.offset, &wanted.sizes)
+                && own.strides[1..] == wanted.strides[1..]
+        };
+        match rows.iter().enumerate().all(is_in_place) {
+            true => rows[0].with_layout(layout),
+            false => Self::cat(rows, 0),
+        }
+    }
+
     /// Joins tensors of one shape along a new dimension.
     #[track_caller]
     pub fn stack(tensors: &[impl Borrow<Self>], dim: impl Int) -> Self {

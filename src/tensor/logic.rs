@@ -20,6 +20,14 @@ impl Tensor {
         self.to(Bool).binary("logical_or", Binary::Maximum, truth(other.value()))
     }
 
+    /// Where just one of the two is true.
+    #[track_caller]
+    pub fn logical_xor(&self, other: impl TensorOrScalar) -> Self {
+        let other = truth(other.value());
+        let sizes = super::promote::common_sizes("logical_xor", self.sizes(), other.sizes());
+        self.to(Bool).ne(other.conform(Bool, &sizes, self))
+    }
+
     /// Where it is false. For a Bool tensor, `!a` is the same.
     #[track_caller]
     pub fn logical_not(&self) -> Self {

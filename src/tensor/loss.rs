@@ -14,9 +14,11 @@ pub enum Reduction {
     Sum,
     /// They stay apart.
     None,
+    /// Their sum, divided by the size of the first dimension.
+    BatchMean,
 }
 
-/// The options of [`Tensor::cross_entropy_with`].
+/// The options of [`Tensor::cross_entropy_with`] and [`Tensor::nll_loss_with`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CrossEntropyOptions {
@@ -81,20 +83,48 @@ impl Tensor {
     /// [`cross_entropy`](Self::cross_entropy) with class weights, smoothing or another reduction.
     #[track_caller]
     pub fn cross_entropy_with(&self, target: &Self, options: &CrossEntropyOptions) -> Self {
-        let axis = self.existing_axis("cross_entropy", (self.dim() > 1).into());
+        self.class_loss("cross_entropy", true, target, options)
+    }
+
+    /// [`cross_entropy`](Self::cross_entropy) of log-probabilities, for a `target` of class numbers.
+    #[track_caller]
+    pub fn nll_loss(&self, target: &Self) -> Self {
+        self.nll_loss_with(target, &CrossEntropyOptions::new())
+    }
+
+    /// [`nll_loss`](Self::nll_loss) with class weights or another reduction.
+    #[track_caller]
+    pub fn nll_loss_with(&self, target: &Self, options: &CrossEntropyOptions) -> Self {
+        let dtype = target.dtype();
+        assert!(!dtype.is_floating_point(), "nll_loss: the target is {dtype}, not class numbers");
+        self.class_loss("nll_loss", false, target, options)
+    }
+
+    #[track_caller]
+    fn class_loss(
+        &self,
+        op: &str,
+        of_logits: bool,
+        target: &Self,
+        options: &CrossEntropyOptions,
+    ) -> Self {
+        let axis = self.existing_axis(op, (self.dim() > 1).into());
         let (classes, is_soft) = (self.sizes()[axis], target.dtype().is_floating_point());
         let positions = self.layout().select(axis, 0).sizes;
         assert!(
             target.sizes() == if is_soft { self.sizes() } else { &positions },
-            "cross_entropy: a {} target of shape {:?} does not fit logits of {:?}",
+            "{op}: a {} target of shape {:?} does not fit logits of {:?}",
             target.dtype(),
             target.sizes(),
             self.sizes()
         );
-        let mut terms = self.floats_only("cross_entropy").movedim(axis, -1).log_softmax(-1);
+        let mut terms = self.floats_only(op).movedim(axis, -1);
+        if of_logits {
+            terms = terms.log_softmax(-1);
+        }
         if let Some(weight) = &options.weight {
             let sizes = weight.sizes();
-            assert!(sizes == [classes], "cross_entropy: weights {sizes:?} for {classes} classes");
+            assert!(sizes == [classes], "{op}: weights {sizes:?} for {classes} classes");
             terms *= weight;
         }
         let smoothed = |losses: Self| match options.label_smoothing {
@@ -133,11 +163,12 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn reduced(self, reduction: Reduction) -> Self {
+    pub(super) fn reduced(self, reduction: Reduction) -> Self {
         match reduction {
             Reduction::Mean => self.mean(..),
             Reduction::Sum => self.sum(..),
             Reduction::None => self,
+            Reduction::BatchMean => self.sum(..) / self.sizes().first().copied().unwrap_or(1),
         }
     }
 }

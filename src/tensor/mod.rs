@@ -9,17 +9,26 @@ mod array;
 mod attention;
 mod autograd;
 mod backlog;
+mod bitwise;
 mod compare;
 mod context;
 mod conv;
+mod conv_transpose;
 mod convert;
 mod create;
+mod custom;
 mod data_dependent;
 mod display;
+mod distance;
 mod einsum;
 mod element;
+mod elementwise_loss;
 mod equality;
+mod fourier;
+mod grid_sample;
+mod grids;
 mod index;
+mod interpolate;
 mod join;
 mod linalg;
 mod logic;
@@ -28,21 +37,32 @@ mod normalize;
 mod operators;
 mod parameter;
 mod pending_graph;
+mod pixel_shuffle;
 mod placement;
 mod pointwise;
 mod pool;
 mod profile;
 mod promote;
+mod random;
 mod rearrange;
 mod recurrent;
 mod reduce;
+mod rnn;
 mod rope;
+mod running;
+mod scatter;
 mod scheduler;
+mod search;
 mod sort;
 mod statistics;
+mod stft;
 mod subscript;
 pub(crate) mod trace;
+mod triangular;
+mod trigonometry;
+mod unfold;
 mod views;
+mod windows;
 
 use std::hash::Hash;
 
@@ -50,16 +70,26 @@ pub use args::{Axes, Int, KeepDim, Scalar, Shape, Steps, TensorOrScalar, keepdim
 pub use attention::AttentionOptions;
 pub use autograd::Gradients;
 pub use context::Context;
-pub use conv::ConvOptions;
+pub use conv::{ConvOptions, PaddingMode};
+pub use custom::{CustomOp, OpInput};
 pub use element::Element;
+pub use elementwise_loss::BceOptions;
+pub use grid_sample::{GridPadding, GridSampleOptions};
+pub use interpolate::{InterpolateOptions, InterpolationMode};
 pub use loss::{CrossEntropyOptions, Reduction};
 pub use pending_graph::PendingGraph;
 pub use pool::PoolOptions;
 pub use profile::{OpTime, Profile};
+pub use rnn::RnnOptions;
 pub use rope::{Pairing, RopeConfig, Yarn};
+pub use scatter::ScatterReduction;
 pub use scheduler::{BackendScheduler, Evaluation};
+pub use stft::StftOptions;
 pub use subscript::Indexer;
+pub use triangular::TriangularOptions;
 
+#[cfg(feature = "export")]
+pub(crate) use args::sealed::{Number, Value as TensorOrNumber};
 pub(crate) use conv::each_dim;
 
 use crate::backend::Storage;
@@ -142,6 +172,11 @@ impl Tensor {
 
     pub(crate) fn is_pending(&self) -> bool {
         self.view.node.is_pending()
+    }
+
+    /// Whether it has a value, and that is not in host memory.
+    pub(crate) fn is_on_a_device(&self) -> bool {
+        self.view.node.value().is_some_and(|value| value.backend().is_some())
     }
 
     fn layout(&self) -> &Layout {

@@ -1,6 +1,6 @@
 //! Softmax and normalization.
 
-use super::{Int, Shape, Tensor};
+use super::{Int, Shape, Tensor, keepdim};
 use crate::DType;
 use crate::graph::Op;
 
@@ -81,6 +81,43 @@ impl Tensor {
             result += bias.per_channel(op, sizes);
         }
         result
+    }
+
+    /// `F.instance_norm` of `[batch, channels, ..]` without running statistics:
+    /// [`group_norm`](Self::group_norm) with a group for each channel.
+    #[track_caller]
+    pub fn instance_norm(&self, weight: Option<&Self>, bias: Option<&Self>, eps: f32) -> Self {
+        let sizes = self.sizes();
+        let fits = sizes.len() > 2 && sizes[2..].iter().any(|&size| size != 1);
+        assert!(fits, "instance_norm: shape {sizes:?} has only one value in each channel");
+        self.floats_only("instance_norm").group_norm(sizes[1].max(1), weight, bias, eps)
+    }
+
+    /// `torch._weight_norm(self, lengths, dim)`: scales each slice of `dim` to its length. As in
+    /// PyTorch, a `dim` of -1 means that the whole tensor has one length.
+    ///
+    /// `lengths` has size 1 in the other dimensions.
+    ///
+    /// ```
+    /// let ctx = ggml_torch::Context::cpu()?;
+    /// let (v, g) = (ctx.tensor(&[3.0, 4.0], (1, 2))?, ctx.full((1, 1), 10.0));
+    /// assert_eq!(v.weight_norm(&g, 0).to_vec::<f32>()?, [6.0, 8.0]);
+    /// # Ok::<(), ggml_torch::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn weight_norm(&self, lengths: &Self, dim: impl Int) -> Self {
+        let (op, dim) = ("weight_norm", dim.int());
+        let kept = if dim == -1 { None } else { Some(self.existing_axis(op, dim)) };
+        let others = Vec::from_iter((0..self.dim()).filter(|&dim| Some(dim) != kept));
+        let x = self.floats_only(op);
+        let norms = if others.is_empty() { x.abs() } else { x.norm(2, keepdim(others)) };
+        assert!(
+            lengths.layout().broadcast(norms.sizes()).is_some(),
+            "{op}: lengths of shape {:?} do not fit dimension {dim} of {:?}",
+            lengths.sizes(),
+            self.sizes()
+        );
+        x * (lengths / norms)
     }
 
     /// `F.batch_norm` of `[batch, channels, ..]` at inference, with a given mean and variance.

@@ -40,6 +40,8 @@ impl Tensor {
         log Log,
         /// The logarithm to base 2.
         log2 Log2,
+        /// The logarithm to base 10.
+        log10 Log10,
         /// `log(1 + x)`, accurate near 0.
         log1p Log1p,
         /// The sine, of radians.
@@ -97,6 +99,12 @@ impl Tensor {
     #[track_caller]
     pub fn square(&self) -> Self {
         if self.dtype() == DType::Bool { self.to(DType::I64) } else { self * self }
+    }
+
+    /// `2^x`, as F32.
+    #[track_caller]
+    pub fn exp2(&self) -> Self {
+        self.context.new_f32(2.0).pow(self)
     }
 
     /// `1 / x`, as F32.

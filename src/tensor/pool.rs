@@ -1,4 +1,4 @@
-//! Pooling over the last two dimensions.
+//! Pooling over the last one, two or three dimensions.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use super::{Shape, Tensor, keepdim, must, numel_within_limit};
 use crate::DType;
 use crate::graph::{Op, Pooling, Sliding, Windows};
 
-/// The windows of pooling. A size is one number for both dimensions, or a pair.
+/// The windows of pooling. A size is one number for all dimensions, or one for each.
 #[derive(Clone, PartialEq)]
 #[must_use]
 pub struct PoolOptions {
@@ -78,18 +78,22 @@ impl PoolOptions {
     }
 
     #[track_caller]
-    fn all_windows(&self, op: &str, x: &Tensor) -> [Windows; 2] {
-        [self.windows(op, x, 0), self.windows(op, x, 1)]
+    fn all_windows<const N: usize>(&self, op: &str, x: &Tensor) -> [Windows; N] {
+        let mut all = [self.windows::<N>(op, x, 0); N];
+        for (dim, windows) in all.iter_mut().enumerate().skip(1) {
+            *windows = self.windows::<N>(op, x, dim);
+        }
+        all
     }
 
-    /// The windows along the rows (0) or the columns (1) of `x`.
+    /// The windows along number `dim` of the last `N` dimensions of `x`.
     #[track_caller]
-    fn windows(&self, op: &str, x: &Tensor, dim: usize) -> Windows {
-        let size = x.plane(op)[dim] as i64;
-        let kernel = each_dim::<2>(op, "kernel_size", &self.kernel, 1)[dim] as i64;
-        let stride = each_dim::<2>(op, "stride", &self.stride, 1)[dim] as i64;
-        let padding = each_dim::<2>(op, "padding", &self.padding, 0)[dim] as i64;
-        let dilation = each_dim::<2>(op, "dilation", &self.dilation, 1)[dim] as i64;
+    fn windows<const N: usize>(&self, op: &str, x: &Tensor, dim: usize) -> Windows {
+        let size = x.plane::<N>(op)[dim] as i64;
+        let kernel = each_dim::<N>(op, "kernel_size", &self.kernel, 1)[dim] as i64;
+        let stride = each_dim::<N>(op, "stride", &self.stride, 1)[dim] as i64;
+        let padding = each_dim::<N>(op, "padding", &self.padding, 0)[dim] as i64;
+        let dilation = each_dim::<N>(op, "dilation", &self.dilation, 1)[dim] as i64;
         assert!(padding <= kernel / 2, "{op}: a padding of {padding} is over half of {kernel}");
         let span = (kernel - 1) * dilation + 1;
         let slack = size + 2 * padding - span + if self.ceil_mode { stride - 1 } else { 0 };
@@ -119,34 +123,129 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn max_pool2d(&self, options: &PoolOptions) -> Self {
-        if self.requires_grad() {
-            return self.max_pool2d_with_indices(options).0;
-        }
-        let [rows, columns] = options.all_windows("max_pool2d", self);
-        let (x, last) = (self.to(working_dtype(self.dtype())), self.dim() - 1);
-        let largest = x.pooled(Pooling::Max, last - 1, rows).pooled(Pooling::Max, last, columns);
-        if self.dtype().is_quantized() { largest } else { largest.to(self.dtype()) }
+        self.maxima::<2>(options.all_windows("max_pool2d", self))
     }
 
     /// [`max_pool2d`](Self::max_pool2d), and the I64 place of each maximum in its flattened plane.
     #[track_caller]
     pub fn max_pool2d_with_indices(&self, options: &PoolOptions) -> (Self, Self) {
-        let [rows, columns] = options.all_windows("max_pool2d", self);
-        let (x, last) = (self.detach().to(working_dtype(self.dtype())), self.dim() - 1);
-        // Within each row first, so that ties go by the order of the flattened plane.
-        let column_in_row = x.pooled(Pooling::ArgMax, last, columns);
-        let row = x.pooled(Pooling::Max, last, columns).pooled(Pooling::ArgMax, last - 1, rows);
-        let places = column_in_row.gather(-2, &row) + row * self.size(-1);
-        let largest = self.unquantized().flatten(-2, -1).gather(-1, &places.flatten(-2, -1));
-        (largest.reshaped(places.sizes()), places)
+        self.maxima_with_places::<2>(options.all_windows("max_pool2d", self))
+    }
+
+    /// `F.max_pool1d` of `[batch, channels, length]`, whose batch may be absent.
+    #[track_caller]
+    pub fn max_pool1d(&self, options: &PoolOptions) -> Self {
+        self.maxima::<1>(options.all_windows("max_pool1d", self))
+    }
+
+    /// [`max_pool1d`](Self::max_pool1d), and the I64 place of each maximum.
+    #[track_caller]
+    pub fn max_pool1d_with_indices(&self, options: &PoolOptions) -> (Self, Self) {
+        self.maxima_with_places::<1>(options.all_windows("max_pool1d", self))
+    }
+
+    /// `F.max_pool3d` of `[batch, channels, depth, height, width]`, whose batch may be absent.
+    #[track_caller]
+    pub fn max_pool3d(&self, options: &PoolOptions) -> Self {
+        self.maxima::<3>(options.all_windows("max_pool3d", self))
+    }
+
+    /// [`max_pool3d`](Self::max_pool3d), and the I64 place of each maximum in its flattened volume.
+    #[track_caller]
+    pub fn max_pool3d_with_indices(&self, options: &PoolOptions) -> (Self, Self) {
+        self.maxima_with_places::<3>(options.all_windows("max_pool3d", self))
+    }
+
+    /// `F.avg_pool1d` of `[batch, channels, length]`, whose batch may be absent.
+    #[track_caller]
+    pub fn avg_pool1d(&self, options: &PoolOptions) -> Self {
+        self.sliding_averages::<1>("avg_pool1d", options)
     }
 
     /// `F.avg_pool2d` of `[batch, channels, height, width]`, whose batch may be absent.
     #[track_caller]
     pub fn avg_pool2d(&self, options: &PoolOptions) -> Self {
-        let op = "avg_pool2d";
+        self.sliding_averages::<2>("avg_pool2d", options)
+    }
+
+    /// `F.avg_pool3d` of `[batch, channels, depth, height, width]`, whose batch may be absent.
+    #[track_caller]
+    pub fn avg_pool3d(&self, options: &PoolOptions) -> Self {
+        self.sliding_averages::<3>("avg_pool3d", options)
+    }
+
+    /// `F.adaptive_avg_pool1d`: averages the last dimension down to `output_size`.
+    #[track_caller]
+    pub fn adaptive_avg_pool1d(&self, output_size: impl Shape) -> Self {
+        self.adaptive_averages::<1>("adaptive_avg_pool1d", output_size)
+    }
+
+    /// `F.adaptive_avg_pool2d`: averages the last two dimensions down to `output_size`.
+    #[track_caller]
+    pub fn adaptive_avg_pool2d(&self, output_size: impl Shape) -> Self {
+        self.adaptive_averages::<2>("adaptive_avg_pool2d", output_size)
+    }
+
+    /// `F.adaptive_avg_pool3d`: averages the last three dimensions down to `output_size`.
+    #[track_caller]
+    pub fn adaptive_avg_pool3d(&self, output_size: impl Shape) -> Self {
+        self.adaptive_averages::<3>("adaptive_avg_pool3d", output_size)
+    }
+
+    /// `F.adaptive_max_pool1d`: the maxima of `output_size` windows that share the last dimension.
+    #[track_caller]
+    pub fn adaptive_max_pool1d(&self, output_size: impl Shape) -> Self {
+        self.maxima::<1>(self.even_windows("adaptive_max_pool1d", output_size))
+    }
+
+    /// [`adaptive_max_pool1d`](Self::adaptive_max_pool1d), and the I64 place of each maximum.
+    #[track_caller]
+    pub fn adaptive_max_pool1d_with_indices(&self, output_size: impl Shape) -> (Self, Self) {
+        self.maxima_with_places::<1>(self.even_windows("adaptive_max_pool1d", output_size))
+    }
+
+    /// `F.adaptive_max_pool2d`: the maxima of `output_size` windows that share the last two
+    /// dimensions.
+    #[track_caller]
+    pub fn adaptive_max_pool2d(&self, output_size: impl Shape) -> Self {
+        self.maxima::<2>(self.even_windows("adaptive_max_pool2d", output_size))
+    }
+
+    /// [`adaptive_max_pool2d`](Self::adaptive_max_pool2d), and the I64 place of each maximum in its
+    /// flattened plane.
+    #[track_caller]
+    pub fn adaptive_max_pool2d_with_indices(&self, output_size: impl Shape) -> (Self, Self) {
+        self.maxima_with_places::<2>(self.even_windows("adaptive_max_pool2d", output_size))
+    }
+
+    #[track_caller]
+    fn maxima<const N: usize>(&self, windows: [Windows; N]) -> Self {
+        if self.requires_grad() {
+            return self.maxima_with_places(windows).0;
+        }
+        let largest = self.pooled_in_turn(Pooling::Max, windows);
+        if self.dtype().is_quantized() { largest } else { largest.to(self.dtype()) }
+    }
+
+    #[track_caller]
+    fn maxima_with_places<const N: usize>(&self, windows: [Windows; N]) -> (Self, Self) {
+        let (mut x, first) = (self.detach().to(working_dtype(self.dtype())), self.dim() - N);
+        // Within each row first, so that ties go by the order of the flattened plane.
+        let mut places = x.pooled(Pooling::ArgMax, self.dim() - 1, windows[N - 1]);
+        for dim in (first..self.dim() - 1).rev() {
+            x = x.pooled(Pooling::Max, dim + 1, windows[dim + 1 - first]);
+            let slice = x.pooled(Pooling::ArgMax, dim, windows[dim - first]);
+            let slice_len: usize = self.sizes()[dim + 1..].iter().product();
+            places = places.gather(dim, &slice) + slice * slice_len;
+        }
+        let largest = self.unquantized().flatten(first, -1).gather(-1, &places.flatten(first, -1));
+        (largest.reshaped(places.sizes()), places)
+    }
+
+    #[track_caller]
+    fn sliding_averages<const N: usize>(&self, op: &str, options: &PoolOptions) -> Self {
         assert!(options.dilation.iter().all(|&step| step == 1), "{op}: it has no dilation");
-        let windows = options.all_windows(op, self);
+        let windows = options.all_windows::<N>(op, self);
         let divisors = match options.divisor {
             Some(divisor) => self.context.full((), divisor),
             None => self.window_sizes(windows, options.count_include_pad),
@@ -154,44 +253,53 @@ impl Tensor {
         self.averages(windows, divisors)
     }
 
-    /// `F.adaptive_avg_pool2d`: averages the last two dimensions down to `output_size`.
     #[track_caller]
-    pub fn adaptive_avg_pool2d(&self, output_size: impl Shape) -> Self {
-        let op = "adaptive_avg_pool2d";
-        let ([height, width], x) = (self.plane(op), self.floats_only(op));
-        let [rows, columns] = each_dim(op, "output_size", &output_size.ints(), 0);
-        must(numel_within_limit(&[rows, columns]));
-        if [rows, columns] == [1, 1] {
-            return x.mean(keepdim((-2, -1)));
+    pub(super) fn adaptive_averages<const N: usize>(&self, op: &str, counts: impl Shape) -> Self {
+        let (windows, x) = (self.even_windows::<N>(op, counts), self.floats_only(op));
+        if windows.iter().all(|windows| windows.count == 1) {
+            return x.mean(keepdim(Vec::from_iter(self.dim() - N..self.dim())));
         }
-        let windows = [(height, rows), (width, columns)].map(|(size, count)| Windows {
-            size,
-            count,
-            sliding: None,
-        });
         x.averages(windows, self.window_sizes(windows, false))
     }
 
+    /// The windows of adaptive pooling.
     #[track_caller]
-    fn averages(&self, [rows, columns]: [Windows; 2], divisors: Self) -> Self {
-        let (x, last) = (self.to(working_dtype(self.dtype())), self.dim() - 1);
-        let sums = x.pooled(Pooling::Sum, last - 1, rows).pooled(Pooling::Sum, last, columns);
+    fn even_windows<const N: usize>(&self, op: &str, counts: impl Shape) -> [Windows; N] {
+        let sizes = self.plane::<N>(op);
+        let counts = each_dim::<N>(op, "output_size", &counts.ints(), 0);
+        must(numel_within_limit(&counts));
+        std::array::from_fn(|dim| Windows { size: sizes[dim], count: counts[dim], sliding: None })
+    }
+
+    #[track_caller]
+    fn averages<const N: usize>(&self, windows: [Windows; N], divisors: Self) -> Self {
+        let sums = self.pooled_in_turn(Pooling::Sum, windows);
         match sums.dtype() {
             DType::F32 => sums / divisors,
             _ => sums.abs().floor_divide(divisors.abs()) * sums.sign() * divisors.sign(),
         }
     }
 
-    /// I64 `[rows, columns]`: the elements of each window.
+    /// The I64 number of elements in each window.
     #[track_caller]
-    fn window_sizes(&self, windows: [Windows; 2], with_padding: bool) -> Self {
-        let [rows, columns] = windows.map(|mut windows| {
+    fn window_sizes<const N: usize>(&self, windows: [Windows; N], with_padding: bool) -> Self {
+        let lens = windows.into_iter().map(|mut windows| {
             if let Some(sliding) = windows.sliding.as_mut().filter(|_| with_padding) {
                 windows.size += 2 * std::mem::take(&mut sliding.padding);
             }
             self.context.full(windows.size, 1i64).pooled(Pooling::Sum, 0, windows)
         });
-        rows.unsqueeze(1) * columns
+        lens.reduce(|outer, inner| outer.unsqueeze(-1) * inner).expect("there is a dimension")
+    }
+
+    /// Pools along each of the last `N` dimensions, as F32 or I64.
+    #[track_caller]
+    fn pooled_in_turn<const N: usize>(&self, pooling: Pooling, windows: [Windows; N]) -> Self {
+        let mut x = self.to(working_dtype(self.dtype()));
+        for (dim, windows) in (self.dim() - N..).zip(windows) {
+            x = x.pooled(pooling, dim, windows);
+        }
+        x
     }
 
     /// Pools F32 or I64 values along `dim`.
@@ -206,16 +314,15 @@ impl Tensor {
         Self::apply(op, dtype, &[outer, sizes[dim], inner], &[&x]).reshaped(&sizes)
     }
 
-    /// The height and width of an image or of a batch of them.
+    /// The last `N` sizes of a signal, an image or a volume, or of a batch of them.
     #[track_caller]
-    fn plane(&self, op: &str) -> [usize; 2] {
-        match *self.sizes() {
-            [channels, height, width] | [_, channels, height, width]
-                if channels.min(height).min(width) > 0 =>
-            {
-                [height, width]
+    pub(super) fn plane<const N: usize>(&self, op: &str) -> [usize; N] {
+        match self.sizes().split_last_chunk() {
+            Some(([(1..)] | [_, (1..)], &plane)) if !plane.contains(&0) => plane,
+            _ => {
+                let names = ["length", "height, width", "depth, height, width"][N - 1];
+                panic!("{op}: shape {:?} is not [batch, channels, {names}]", self.sizes())
             }
-            _ => panic!("{op}: shape {:?} is not [batch, channels, height, width]", self.sizes()),
         }
     }
 }

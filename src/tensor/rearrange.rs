@@ -1,7 +1,7 @@
 //! Ops that move elements about: reversing, rotating, padding, triangles and diagonals.
 
 use super::args::{Ints, Number};
-use super::{Int, Scalar, Shape, Tensor, must, numel_within_limit};
+use super::{Int, PaddingMode, Scalar, Shape, Tensor, must, numel_within_limit};
 use crate::layout::Dims;
 
 impl Tensor {
@@ -106,6 +106,60 @@ impl Tensor {
         x
     }
 
+    /// [`pad`](Self::pad) with `mode="replicate"`: repeats the first and last elements.
+    ///
+    /// ```
+    /// let x = ggml_torch::Context::cpu()?.arange(1..4);
+    /// assert_eq!(x.pad_replicate((2, 1)).to_vec::<i64>()?, [1, 1, 1, 2, 3, 3]);
+    /// assert_eq!(x.pad_circular((2, 1)).to_vec::<i64>()?, [2, 3, 1, 2, 3, 1]);
+    /// # Ok::<(), ggml_torch::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn pad_replicate(&self, amounts: impl Shape) -> Self {
+        let mut x = self.clone();
+        for (axis, [before, after]) in self.paddings("pad_replicate", &amounts.ints()) {
+            let size = self.sizes()[axis] as i64;
+            let (start, end) = (before.saturating_neg(), size.saturating_add(after));
+            assert!(
+                size > 0 && start < end,
+                "pad_replicate: ({before}, {after}) does not fit dimension {axis} of {:?}",
+                self.sizes()
+            );
+            x = x.index_select(axis, &self.context.arange(start..end).clamp(0, size - 1));
+        }
+        x
+    }
+
+    /// [`pad`](Self::pad) with `mode="circular"`: wraps around, at most once, after any cropping.
+    #[track_caller]
+    pub fn pad_circular(&self, amounts: impl Shape) -> Self {
+        let mut x = self.unquantized();
+        for (axis, amounts) in self.paddings("pad_circular", &amounts.ints()) {
+            let kept = x.padded(axis, amounts.map(|amount| amount.min(0)), Number::Int(0));
+            let [before, after] = amounts.map(|amount| amount.max(0) as usize);
+            let size = kept.sizes()[axis];
+            assert!(
+                before.max(after) <= size,
+                "pad_circular: {amounts:?} wraps around dimension {axis} of {:?} more than once",
+                self.sizes()
+            );
+            let (tail, head) =
+                (kept.sliced(axis, size - before, before), kept.sliced(axis, 0, after));
+            x = Self::cat(&[tail, kept, head], axis);
+        }
+        x
+    }
+
+    #[track_caller]
+    pub(super) fn pad_as(&self, mode: PaddingMode, amounts: &[usize]) -> Self {
+        match mode {
+            PaddingMode::Zeros => self.pad(amounts, 0),
+            PaddingMode::Reflect => self.pad_reflect(amounts),
+            PaddingMode::Replicate => self.pad_replicate(amounts),
+            PaddingMode::Circular => self.pad_circular(amounts),
+        }
+    }
+
     /// Each dimension that `amounts` changes, with its pair.
     #[track_caller]
     fn paddings(&self, op: &str, amounts: &Ints) -> Vec<(usize, [i64; 2])> {
@@ -140,11 +194,7 @@ impl Tensor {
         let offset = diagonal.int().unsigned_abs() as usize;
         let [row, column] = if diagonal.int() < 0 { [offset, 0] } else { [0, offset] };
         match *self.sizes() {
-            [rows, columns] => {
-                let len = rows.saturating_sub(row).min(columns.saturating_sub(column));
-                let square = self.sliced(0, row.min(rows), len).sliced(1, column.min(columns), len);
-                square.main_diagonal(0, 1)
-            }
+            [_, _] => self.diagonal(diagonal, 0, 1),
             [len] => {
                 let (x, size) = (self.unquantized(), len.saturating_add(offset));
                 let zeros = self.context.zeros_of(x.dtype(), &[size, size]).flat();
@@ -153,6 +203,21 @@ impl Tensor {
             }
             _ => panic!("diag: shape {:?} is neither a vector nor a matrix", self.sizes()),
         }
+    }
+
+    /// The diagonals of the matrices in `dim1` and `dim2`, as a new last dimension in place of those.
+    ///
+    /// An `offset` of 0 is the main diagonal, and 1 the next above.
+    #[track_caller]
+    pub fn diagonal(&self, offset: impl Int, dim1: impl Int, dim2: impl Int) -> Self {
+        let (down, across) = (self.axis("diagonal", dim1.int()), self.axis("diagonal", dim2.int()));
+        assert!(down != across, "diagonal: both dimensions are {down} of {:?}", self.sizes());
+        let (rows, columns) = (self.sizes()[down], self.sizes()[across]);
+        let [row, column] =
+            [offset.int().min(0), offset.int().max(0)].map(|skip| skip.unsigned_abs() as usize);
+        let len = rows.saturating_sub(row).min(columns.saturating_sub(column));
+        let square = self.sliced(down, row.min(rows), len).sliced(across, column.min(columns), len);
+        square.movedim((down, across), (-2, -1)).main_diagonal(self.dim() - 2, self.dim() - 1)
     }
 
     /// The view in which `kept` runs along both of two dimensions of equal size.

@@ -80,6 +80,11 @@ impl Tensor {
         if self.is_transposed() && self.numel() > 0 {
             return self.reduce_in_memory_order(name, op, axes);
         }
+        if op == Reduction::Sum
+            && let Some(sums) = self.row_sums(name, &axes.0)
+        {
+            return sums.reduce(name, op, axes);
+        }
         let Grouped { tensor, sizes } = self.group(name, axes);
         let identity = match (tensor.sizes()[1], op) {
             (0, Reduction::Sum) => 0,
@@ -93,6 +98,19 @@ impl Tensor {
             _ => return Self::apply(Op::Reduce(op), self.dtype(), &sizes, &[&tensor.contiguous()]),
         };
         self.context.scalar(Number::Int(identity), self.dtype()).broadcast(&sizes)
+    }
+
+    /// The sums over the last of `dims`, where those lie together and others do not. Gathering
+    /// these sums, as for each channel of a batch of images, costs less than gathering `self`.
+    #[track_caller]
+    fn row_sums(&self, name: &str, dims: &Ints) -> Option<Self> {
+        const LEAST_WIDTH: usize = 32;
+        let flags = self.axis_flags(name, dims);
+        let first = flags[..self.dim()].iter().rposition(|is_reduced| !is_reduced)? + 1;
+        let width: usize = self.sizes()[first..].iter().product();
+        (flags[..first].contains(&true) && width >= LEAST_WIDTH).then(|| {
+            self.reduce(name, Reduction::Sum, ((first as i64..self.dim() as i64).collect(), true))
+        })
     }
 
     /// Transposes the small result in place of the large input.

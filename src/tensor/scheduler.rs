@@ -133,6 +133,7 @@ impl BackendScheduler {
         if roots.is_empty() {
             return Ok(());
         }
+        crate::graph::Custom::check_not_running()?;
         if tensors[0].context.detects_anomalies() {
             return tensors[0].context.run_checked(&roots, request);
         }
@@ -338,6 +339,40 @@ mod tests {
         (0..100).for_each(|at| drop(session.feed(&[at % 32]).unwrap()));
         let plans = ctx.scheduler().executor().plans_made;
         assert!(plans < 10, "{plans}");
+    }
+
+    #[test]
+    fn models_and_small_graphs_that_take_turns_keep_their_plans() {
+        for device in [Backend::cpu(1).unwrap(), worker()] {
+            let ctx = Context::new(BackendScheduler::new([device.clone()]).unwrap());
+            let tables = [8, 16].map(|width| ctx.randn((32, width)).sent_to(&device).unwrap());
+            let token = |table: &Tensor, count: usize| {
+                let ids = ctx.tensor(&vec![3; count], count).unwrap();
+                let logits = ids.embedding(table).linear(table, None);
+                let values = logits.to_vec::<f32>().unwrap();
+                (values, logits.argmax(-1).to_vec::<i64>().unwrap())
+            };
+            let round = || {
+                let results = [1, 2, 3].map(|count| tables.each_ref().map(|x| token(x, count)));
+                (results, ctx.scheduler().executor().plans_made)
+            };
+            let [first, _, third, fourth] = [(); 4].map(|()| round());
+            assert_eq!((&first.0, third.1), (&fourth.0, fourth.1), "{device:?}");
+        }
+    }
+
+    #[test]
+    fn plans_are_few_and_survive_the_growth_of_working_memory() {
+        let ctx = Context::cpu().unwrap();
+        let plans_after = |len: usize| {
+            let twice = ctx.arange(len).flip(0).cumsum(0).amax(..) * 2;
+            assert_eq!(twice.item::<i64>().unwrap() as usize, len * (len - 1));
+            ctx.scheduler().executor().plans_made
+        };
+        let before = [100, 100_000, 100, 100_000].map(plans_after)[3];
+        assert_eq!([100, 100_000].map(plans_after), [before; 2]);
+        let after_many = (2..50).map(plans_after).max().unwrap();
+        assert_eq!([48, 100].map(plans_after), [after_many, after_many + 1]);
     }
 
     #[test]

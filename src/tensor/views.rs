@@ -304,6 +304,14 @@ impl Tensor {
         self.tiled(&must(checked_sizes("repeat", &repeats.ints())))
     }
 
+    /// [`repeat`](Self::repeat), where a list that is too short is for the last dimensions.
+    #[track_caller]
+    pub fn tile(&self, repeats: impl Shape) -> Self {
+        let mut repeats = must(checked_sizes("tile", &repeats.ints()));
+        repeats.insert_many(0, (repeats.len()..self.dim()).map(|_| 1));
+        self.tiled(&repeats)
+    }
+
     /// Tiles the tensor to the shape of `other`, each of whose sizes must be a multiple.
     #[track_caller]
     pub fn repeat_like(&self, other: &Self) -> Self {

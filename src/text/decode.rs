@@ -6,7 +6,7 @@ use tokenizers::Decoder;
 use tokenizers::decoders::DecoderWrapper;
 
 use super::bytes::{byte_level_entry, fallback_byte, is_byte_level};
-use super::tokenizer::failed;
+use super::tokenizer::{Parts, failed};
 use super::{TextStream, Tokenizer};
 use crate::Result;
 
@@ -43,9 +43,26 @@ impl Tokenizer {
         self
     }
 
+    /// This tokenizer, showing the control tokens that the `markers` spell.
+    pub(super) fn showing(&self, markers: &[&str]) -> Self {
+        let tokens = markers.iter().flat_map(|marker| self.control_tokens_in(marker));
+        let (mut tokenizer, shown) = (self.clone(), Vec::from_iter(tokens.map(|(_, id)| id)));
+        if shown != self.0.shown {
+            Arc::make_mut(&mut tokenizer.0).shown = shown;
+        }
+        tokenizer
+    }
+
+    /// The bytes that `id` adds to a text, which need not be whole characters. A control token has
+    /// none unless it is [shown](Self::show_control_tokens), and neither has an unknown id.
+    pub fn token_bytes(&self, id: u32) -> Vec<u8> {
+        if self.hidden_spelling(id).is_some() { Vec::new() } else { self.bytes(id, false) }
+    }
+
     /// The spelling of `id`, if it is a control token that is not shown.
     pub(super) fn hidden_spelling(&self, id: u32) -> Option<&str> {
-        let is_hidden = !self.0.show_control && self.0.control.contains(&id);
+        let Parts { show_control, control, shown, .. } = &*self.0;
+        let is_hidden = !show_control && control.contains(&id) && !shown.contains(&id);
         is_hidden.then(|| &*self.0.added_tokens()[&id].content)
     }
 

@@ -12,7 +12,7 @@ use super::conventions::{BOS, DEFAULT_TEMPLATE, EOS, ROLES};
 use super::gguf::{self, kind};
 use super::overrides::Overrides;
 use super::tokenizer::Parts;
-use super::{Tokenizer, end_markers, probe};
+use super::{Tokenizer, end_markers, probe, wordpiece};
 use crate::checkpoint::Metadata;
 use crate::{Error, Result};
 
@@ -22,12 +22,25 @@ const TURN_END: &str = "<turn|>";
 /// The metadata with which llama.cpp, and we, read `folder`'s tokenizer and chat template from a
 /// GGUF file. The vocabulary is padded to `vocab_size`, the rows of the model's embedding.
 pub(crate) fn gguf_metadata(folder: &Path, vocab_size: usize) -> Result<Metadata> {
-    match Tokenizer::read_folder(folder, None) {
+    keys_of(Tokenizer::read_folder(folder, None), || super::folder::end_tokens(folder), vocab_size)
+}
+
+/// The same for a file that holds a [whole](super::whole) tokenizer, which llama.cpp does not read.
+pub(crate) fn gguf_metadata_of_whole(file: &Metadata, vocab_size: usize) -> Result<Metadata> {
+    keys_of(Tokenizer::from_metadata(file), || gguf::end_tokens(file), vocab_size)
+}
+
+fn keys_of(
+    tokenizer: Result<Tokenizer>,
+    end_tokens: impl FnOnce() -> Result<Vec<u32>>,
+    vocab_size: usize,
+) -> Result<Metadata> {
+    match tokenizer {
         Err(Error::NoTokenizer) => {
-            log::warn!("the folder has no tokenizer, so the file will take token ids alone");
+            log::warn!("the checkpoint has no tokenizer, so the file will take token ids alone");
             let mut metadata = Metadata::new();
             metadata.insert(gguf::MODEL, "none");
-            write_end_tokens(&mut metadata, &super::folder::end_tokens(folder)?, |_| false);
+            write_end_tokens(&mut metadata, &end_tokens()?, |_| false);
             Ok(metadata)
         }
         tokenizer => describe(&tokenizer?, vocab_size),
@@ -58,15 +71,34 @@ fn describe(tokenizer: &Tokenizer, vocab_size: usize) -> Result<Metadata> {
 
 fn vocabulary(tokenizer: &Tokenizer, vocab_size: usize) -> Result<Metadata> {
     let mut metadata = Metadata::new();
+    let (mut tokens, mut kinds) = entries(tokenizer, vocab_size)?;
+    match tokenizer.0.pipeline.get_model() {
+        ModelWrapper::BPE(model) => {
+            describe_bpe(&mut metadata, tokenizer, model, &mut tokens, &mut kinds)?;
+        }
+        ModelWrapper::WordPiece(model) => {
+            wordpiece::describe(&mut metadata, tokenizer, model, &mut tokens, &kinds)?;
+        }
+        _ => return Err(unsupported("is neither a BPE nor a WordPiece model")),
+    }
+    metadata.insert(gguf::TOKENS, tokens);
+    metadata.insert(gguf::KINDS, kinds);
+    Ok(metadata)
+}
+
+/// Writes the keys that are BPE's own, and corrects `tokens` and their `kinds`.
+fn describe_bpe(
+    metadata: &mut Metadata,
+    tokenizer: &Tokenizer,
+    model: &BPE,
+    tokens: &mut [String],
+    kinds: &mut [i32],
+) -> Result<()> {
     let Parts { pipeline, prefix, .. } = &*tokenizer.0;
-    let ModelWrapper::BPE(model) = pipeline.get_model() else {
-        return Err(unsupported("is not a BPE model"));
-    };
     let affixes = [&model.continuing_subword_prefix, &model.end_of_word_suffix];
     if affixes.into_iter().flatten().any(|affix| !affix.is_empty()) {
         return Err(unsupported("marks the parts of words with a prefix or a suffix"));
     }
-    let (mut tokens, mut kinds) = entries(tokenizer, vocab_size)?;
     let merges = merges(model)?;
     let lines = || Vec::from_iter(merges.iter().map(|(left, right)| format!("{left} {right}")));
 
@@ -84,10 +116,10 @@ fn vocabulary(tokenizer: &Tokenizer, vocab_size: usize) -> Result<Metadata> {
         } else {
             metadata.insert(gguf::MODEL, gguf::SENTENCEPIECE);
             metadata.insert(gguf::PRE, "default");
-            metadata.insert(gguf::SCORES, scores(pipeline, &merges, vocab_size));
+            metadata.insert(gguf::SCORES, scores(pipeline, &merges, tokens.len()));
         }
         metadata.insert(gguf::ADD_SPACE, adds_space);
-        for (token, kind) in tokens.iter_mut().zip(&mut kinds) {
+        for (token, kind) in tokens.iter_mut().zip(kinds) {
             let is_spaces =
                 *kind == kind::USER_DEFINED && token.replace(gguf::SPACE, "").is_empty();
             if fallback_byte(token).is_some() {
@@ -104,9 +136,7 @@ fn vocabulary(tokenizer: &Tokenizer, vocab_size: usize) -> Result<Metadata> {
     } else {
         return Err(unsupported("is neither byte-level nor SentencePiece with byte fallback"));
     }
-    metadata.insert(gguf::TOKENS, tokens);
-    metadata.insert(gguf::KINDS, kinds);
-    Ok(metadata)
+    Ok(())
 }
 
 fn write_special_tokens(metadata: &mut Metadata, tokenizer: &Tokenizer, vocab_size: usize) {
@@ -211,7 +241,7 @@ fn scores(pipeline: &Pipeline, merges: &[(String, String)], vocab_size: usize) -
     scores
 }
 
-fn unsupported(reason: impl std::fmt::Display) -> Error {
+pub(super) fn unsupported(reason: impl std::fmt::Display) -> Error {
     Error::Unsupported(format!("the tokenizer cannot be stored in a GGUF file: it {reason}"))
 }
 

@@ -15,20 +15,26 @@ use crate::{Error, Result, checkpoint};
 pub(super) fn end_tokens(folder: &Path) -> Result<Vec<u32>> {
     for name in ["generation_config.json", "config.json"] {
         let path = folder.join(name);
-        let config = read_json(&path)?;
-        let ids = match text_setting(&config, "eos_token_id") {
-            Value::Null => continue,
-            Value::Array(ids) => ids,
-            id => std::slice::from_ref(id),
-        };
-        let id = |value: &Value| match value.as_f64() {
-            Some(id) if id == f64::from(id as u32) => Ok(id as u32),
-            _ => Err(Error::format(&path, format!("eos_token_id has {value}, which is no id"))),
-        };
-        // Some configs spell "none" as -1.
-        return ids.iter().filter(|id| !id.is_null() && **id != -1).map(id).collect();
+        if let Some(ids) = end_tokens_of(&read_json(&path)?) {
+            return ids.map_err(|why| Error::format(&path, why));
+        }
     }
     Ok(Vec::new())
+}
+
+/// Those that `config` declares, if it has the key.
+pub(super) fn end_tokens_of(config: &Value) -> Option<Result<Vec<u32>, String>> {
+    let ids = match text_setting(config, "eos_token_id") {
+        Value::Null => return None,
+        Value::Array(ids) => ids,
+        id => std::slice::from_ref(id),
+    };
+    let id = |value: &Value| match value.as_f64() {
+        Some(id) if id == f64::from(id as u32) => Ok(id as u32),
+        _ => Err(format!("eos_token_id has {value}, which is no id")),
+    };
+    // Some configs spell "none" as -1.
+    Some(ids.iter().filter(|id| !id.is_null() && **id != -1).map(id).collect())
 }
 
 /// A multimodal model keeps its language model's settings apart.

@@ -44,6 +44,7 @@ pub(super) const SENTENCEPIECE: &str = "llama";
 pub(super) const BYTE_LEVEL: &str = "gpt2";
 /// SentencePiece's spelling of spaces and bytes, with a list of merges in place of scores.
 pub(super) const PIECES_WITH_MERGES: &str = "gemma4";
+pub(super) const WORDPIECE: &str = "bert";
 
 /// How SentencePiece writes a space.
 pub(super) const SPACE: &str = "\u{2581}";
@@ -84,7 +85,7 @@ fn declared_end_tokens(metadata: &Metadata, markers: &EndMarkers) -> Result<Vec<
 }
 
 /// Some writers give an absent token the id -1.
-fn token_id(metadata: &Metadata, key: &str) -> Result<Option<u32>> {
+pub(super) fn token_id(metadata: &Metadata, key: &str) -> Result<Option<u32>> {
     Ok(metadata.get::<i64>(key)?.and_then(|id| id.try_into().ok()))
 }
 
@@ -121,6 +122,10 @@ pub(super) fn conventions(metadata: &Metadata) -> Result<Conventions> {
     if has_pieces_with_merges(metadata)? {
         conventions.add_bos = Some(true);
     }
+    // It puts [CLS] and [SEP] around a text whatever the keys say.
+    if metadata.get(MODEL)? == Some(WORDPIECE) {
+        (conventions.add_bos, conventions.add_eos) = (None, false);
+    }
     Ok(conventions)
 }
 
@@ -135,6 +140,7 @@ pub(super) fn pipeline(metadata: &Metadata) -> Result<Pipeline> {
         _ if has_pieces_with_merges(metadata)? => pieces_with_merges,
         Some(SENTENCEPIECE) => sentencepiece,
         Some(BYTE_LEVEL) => byte_level,
+        Some(WORDPIECE) => super::wordpiece::pipeline,
         None | Some("none" | "no_vocab") => return Err(Error::NoTokenizer),
         Some(other) => return Err(unsupported("tokenizer", other)),
     };
@@ -155,14 +161,14 @@ pub(super) fn pipeline(metadata: &Metadata) -> Result<Pipeline> {
     Ok(pipeline)
 }
 
-struct Entry<'a> {
-    text: &'a str,
-    kind: i32,
+pub(super) struct Entry<'a> {
+    pub text: &'a str,
+    pub kind: i32,
 }
 
 impl Entry<'_> {
     /// Whether the entry is found in a text by its spelling, rather than built by merges.
-    fn is_marker(&self) -> bool {
+    pub fn is_marker(&self) -> bool {
         matches!(self.kind, kind::UNKNOWN | kind::CONTROL | kind::USER_DEFINED)
     }
 }

@@ -1,4 +1,4 @@
-//! Text to token ids and back: tokenizers, chat templates and streaming.
+//! Text to token ids and back: tokenizers, chat templates, streaming, and replies with tool calls.
 
 mod bytes;
 mod chat;
@@ -14,18 +14,27 @@ mod jinja;
 mod overrides;
 mod probe;
 mod python;
+mod reply;
 mod stream;
 mod templates;
+#[cfg(feature = "grammar")]
+mod token_trie;
 mod tokenizer;
+mod whole;
 mod windows;
+mod wordpiece;
 
 use crate::Result;
 use crate::checkpoint::{Checkpoint, Gguf};
 
 pub use chat::Chat;
-pub(crate) use export::gguf_metadata;
+pub(crate) use export::{gguf_metadata, gguf_metadata_of_whole};
+#[cfg(feature = "grammar")]
+pub(crate) use reply::check_grammar_size;
+pub use reply::{Reply, ReplyFormat, ReplyParser, ToolCall};
 pub use stream::TextStream;
 pub use tokenizer::Tokenizer;
+pub(crate) use whole::whole_metadata;
 
 /// The ids that end a generation, as far as they are known without building a tokenizer.
 pub(crate) fn declared_end_tokens(checkpoint: &Checkpoint) -> Result<Vec<u32>> {

@@ -86,7 +86,7 @@ fn composes(pipeline: &Pipeline) -> bool {
     !normalized(pipeline, DECOMPOSED).get().contains(DECOMPOSED)
 }
 
-fn normalized(pipeline: &Pipeline, text: &str) -> NormalizedString {
+pub(super) fn normalized(pipeline: &Pipeline, text: &str) -> NormalizedString {
     let mut text = NormalizedString::from(text);
     let failed = pipeline.get_normalizer().is_some_and(|step| step.normalize(&mut text).is_err());
     if failed { NormalizedString::default() } else { text }

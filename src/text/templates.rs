@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Once};
 
-use super::conventions::{Conventions, DEFAULT_TEMPLATE, TOOL_TEMPLATE};
+use super::conventions::{DEFAULT_TEMPLATE, TOOL_TEMPLATE};
 use super::guard::Guarded;
 use super::tokenizer::Parts;
 use super::{Chat, Tokenizer, jinja};
@@ -47,7 +47,12 @@ impl Tokenizer {
     }
 
     pub(super) fn render(&self, chat: &Chat) -> Result<String> {
-        let Conventions { chat_templates: templates, roles, .. } = &self.0.conventions;
+        jinja::render(self.template_for(chat)?, &self.0.conventions.roles, chat)
+    }
+
+    /// The source of the template that renders `chat`.
+    pub(super) fn template_for(&self, chat: &Chat) -> Result<&str> {
+        let templates = &self.0.conventions.chat_templates;
         let for_tools = templates.get(TOOL_TEMPLATE).filter(|_| chat.tools().is_some());
         let source = for_tools.or(templates.get(DEFAULT_TEMPLATE)).ok_or_else(|| {
             Error::ChatTemplate(match Vec::from_iter(templates.keys()) {
@@ -55,7 +60,7 @@ impl Tokenizer {
                 names => format!("the checkpoint has no default one, only {names:?}"),
             })
         })?;
-        jinja::render(source, roles, chat)
+        Ok(source)
     }
 }
 

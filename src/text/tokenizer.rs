@@ -18,7 +18,7 @@ use super::end_markers::{EndMarkers, ends_a_turn};
 use super::guard::Guarded;
 use super::overrides::Overrides;
 use super::windows::Windows;
-use super::{folder, gguf};
+use super::{folder, gguf, whole};
 use crate::checkpoint::{Checkpoint, Gguf, Metadata};
 use crate::{Error, Result};
 
@@ -49,12 +49,16 @@ pub(super) struct Parts {
     /// Tokens that steer the model, and have no text unless `show_control` is set.
     pub control: FxHashSet<u32>,
     pub show_control: bool,
+    /// The control tokens that have their text even so, for a reply's parser to find.
+    pub shown: Vec<u32>,
     /// Tokens that a user's message must not be able to spell.
     pub reserved: FxHashSet<u32>,
     end_tokens: Vec<u32>,
     /// The length in bytes of the longest added token.
     longest_marker: usize,
     pub tools_warning: Arc<Once>,
+    #[cfg(feature = "grammar")]
+    pub parser_factory: Arc<std::sync::OnceLock<Result<llguidance::ParserFactory, String>>>,
 }
 
 impl Parts {
@@ -77,15 +81,21 @@ impl Tokenizer {
 
     /// The tokenizer that the metadata of a GGUF file describes.
     pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
+        if let Some(settings) = whole::Settings::read(metadata)? {
+            return settings.tokenizer(metadata);
+        }
         let (mut pipeline, conventions) = (gguf::pipeline(metadata)?, gguf::conventions(metadata)?);
         let Some(overrides) = Overrides::read(metadata)? else {
             return Self::assemble(pipeline, conventions);
         };
         overrides.apply(&mut pipeline)?;
-        let mut tokenizer = Self::assemble(pipeline, conventions)?;
-        let parts = Arc::make_mut(&mut tokenizer.0);
-        (parts.prefix, parts.suffix) = (overrides.prefix, overrides.suffix);
-        Ok(tokenizer)
+        Ok(Self::assemble(pipeline, conventions)?.framed_by(overrides.prefix, overrides.suffix))
+    }
+
+    pub(super) fn framed_by(mut self, prefix: Vec<u32>, suffix: Vec<u32>) -> Self {
+        let parts = Arc::make_mut(&mut self.0);
+        (parts.prefix, parts.suffix) = (prefix, suffix);
+        self
     }
 
     fn read(path: &Path, replacement: Option<Pipeline>) -> Result<Self> {
@@ -95,9 +105,10 @@ impl Tokenizer {
         let checkpoint = Checkpoint::open(path)?;
         match (checkpoint.gguf().map(Gguf::metadata), replacement) {
             (Some(metadata), None) => Self::from_metadata(metadata),
-            (Some(metadata), Some(pipeline)) => {
-                Self::assemble(pipeline, gguf::conventions(metadata)?)
-            }
+            (Some(metadata), Some(pipeline)) => match whole::Settings::read(metadata)? {
+                Some(settings) => Self::assemble(pipeline, settings.conventions()),
+                None => Self::assemble(pipeline, gguf::conventions(metadata)?),
+            },
             (None, replacement) => {
                 Self::read_folder(checkpoint.folder().unwrap_or(path), replacement)
             }
@@ -114,7 +125,7 @@ impl Tokenizer {
         Self::assemble(pipeline, conventions)
     }
 
-    fn assemble(pipeline: Pipeline, conventions: Conventions) -> Result<Self> {
+    pub(super) fn assemble(pipeline: Pipeline, conventions: Conventions) -> Result<Self> {
         let role = |role| pipeline.token_to_id(conventions.roles.get(role)?);
         let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
         let declared = [role(EOS).as_slice(), &conventions.end_tokens].concat();
@@ -143,9 +154,12 @@ impl Tokenizer {
             suffix,
             control,
             show_control: false,
+            shown: Vec::new(),
             reserved: FxHashSet::default(),
             end_tokens,
             tools_warning: Arc::new(Once::new()),
+            #[cfg(feature = "grammar")]
+            parser_factory: Arc::default(),
         };
         parts.reserve_markers();
         Ok(Self(Arc::new(parts)))
@@ -159,6 +173,14 @@ impl Tokenizer {
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let ids = self.ids(text, None)?;
         Ok(if add_special_tokens { self.framed(ids) } else { ids })
+    }
+
+    /// The ids of `text` and those around it, with the text cut short to make at most `limit`.
+    pub(crate) fn encode_within(&self, text: &str, limit: usize) -> Result<Vec<u32>> {
+        let mut ids = self.encode(text, true)?;
+        let end = ids.len() - self.0.suffix.len();
+        ids.drain(limit.saturating_sub(self.0.suffix.len()).min(end)..end);
+        Ok(ids)
     }
 
     /// The ids of a document, all of which stays text.
@@ -210,6 +232,16 @@ impl Tokenizer {
         }
         spans.sort_by_key(|span| span.start);
         spans
+    }
+
+    /// The control tokens that a short `text` spells, in order, each with its place.
+    pub(super) fn control_tokens_in(&self, text: &str) -> Vec<(Range<usize>, u32)> {
+        let pieces = self.find_markers(text);
+        let pieces = pieces.get_splits(OffsetReferential::Original, OffsetType::Byte).into_iter();
+        let markers = pieces.filter_map(|(_, (start, end), tokens)| {
+            Some((start..end, tokens.as_ref()?.first()?.id))
+        });
+        markers.filter(|(_, id)| self.0.control.contains(id)).collect()
     }
 
     /// The ids of `text` without the `guard` characters, each of which hides a marker.

@@ -53,6 +53,31 @@ fn their_logits(path: &Path, tokens: &[u32]) -> Vec<f32> {
     }
 }
 
+/// The pooled embedding of a short text, in llama.cpp's own tokens.
+pub fn their_embedding(path: &Path, text: &str) -> Vec<f32> {
+    let (name, mut ids) = (start(path), [0; 64]);
+    // SAFETY: each object is checked, used while it lives, and freed; `ids` has 64 slots.
+    unsafe {
+        let model = llama_model_load_from_file(name.as_ptr(), llama_model_default_params());
+        assert!(!model.is_null(), "llama.cpp refused {path:?}");
+        let mut settings = llama_context_default_params();
+        (settings.embeddings, settings.n_threads, settings.n_threads_batch) = (true, 1, 1);
+        let context = llama_init_from_model(model, settings);
+        assert!(!context.is_null());
+
+        let (vocab, length) = (llama_model_get_vocab(model), text.len() as i32);
+        let count =
+            llama_tokenize(vocab, text.as_ptr().cast(), length, ids.as_mut_ptr(), 64, true, true);
+        assert_eq!(llama_encode(context, llama_batch_get_one(ids.as_mut_ptr(), count)), 0);
+        let (pooled, width) = (llama_get_embeddings_seq(context, 0), llama_model_n_embd(model));
+        assert!(!pooled.is_null());
+        let embedding = std::slice::from_raw_parts(pooled, width as usize).to_vec();
+        llama_free(context);
+        llama_model_free(model);
+        embedding
+    }
+}
+
 fn their_conversion(source: &Path, target: &Path, file_type: u32) {
     let (source, target) = (start(source), start(target));
     // SAFETY: the names and the settings outlive the call.
@@ -149,5 +174,18 @@ fn every_type_has_the_tensors_that_llama_quantize_writes_and_both_run_it_alike()
             let error = a.iter().zip(&b).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp);
             assert!(error.unwrap() < 0.1, "{name} {file_type}: {error:?}");
         }
+    }
+}
+
+/// How many tensors ggml's own reader finds, or `None` if it refuses the file.
+pub fn tensors_that_ggml_reads(path: &Path) -> Option<i64> {
+    let name = start(path);
+    // SAFETY: the header is checked, read while it lives, and freed.
+    unsafe {
+        let params = gguf_init_params { no_alloc: true, ctx: std::ptr::null_mut() };
+        let header = std::ptr::NonNull::new(gguf_init_from_file(name.as_ptr(), params))?.as_ptr();
+        let count = gguf_get_n_tensors(header);
+        gguf_free(header);
+        Some(count)
     }
 }

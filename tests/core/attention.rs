@@ -119,6 +119,32 @@ fn a_cache_that_grows_forks_and_is_cut_gives_the_whole_attention() {
 }
 
 #[test]
+fn q8_0_keys_and_values_are_read_as_what_they_stand_for() {
+    let rng = &mut Pcg64Mcg::seed_from_u64(4);
+    for (queries, width, masked) in
+        [(1, 64, false), (70, 256, false), (3, 96, true), (20, 512, true)]
+    {
+        let q = Array::random(&[2, 4, queries, width], rng);
+        let bias = Array::random(&[1, 1, 1, 90], rng).map(|x| if masked { x } else { 0.0 });
+        for (ctx, device) in every_target() {
+            let stored = [(); 2].map(|()| ctx.randn((2, 2, 90, width)).to(DType::Q8_0));
+            let [k, v] = stored.each_ref().map(|x| Array {
+                sizes: x.sizes().to_vec(),
+                data: values(x).into_iter().map(f64::from).collect(),
+            });
+            let expected = attention([&q, &k, &v], None, |score, i| score + bias.data[i[3]]);
+            let mut options = AttentionOptions::new();
+            options = if masked { options.mask(&bias.tensor(&ctx)) } else { options };
+            let [k, v] = stored.map(|x| x.to_device(&device));
+            let mixed = q.tensor(&ctx).flash_attention(&k, &v, &options);
+            // A device may round the queries to bytes too.
+            let tolerance = if device.name() == "CPU" { 1e-5 } else { 2e-2 };
+            assert_close(&values(&mixed), &expected.data, tolerance, || format!("{device:?}"));
+        }
+    }
+}
+
+#[test]
 fn one_query_over_8192_ones_in_an_f16_cache_gives_one() {
     for (ctx, device) in every_target() {
         let ones = ctx.ones((1, 1, 8192, 64)).to(DType::F16).to_device(&device);

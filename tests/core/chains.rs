@@ -1,10 +1,11 @@
 //! Random chains of ops and views, with random holds and evaluations, against a naive evaluator.
 
-use ggml_torch::{Backend, Context, CpuOptions, DType, Indexer, Kernels, Tensor};
+use ggml_torch::{Backend, Context, CpuOptions, DType, Indexer, Tensor};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
+use crate::common::{BASELINE, rounds};
 use crate::naive::{Array, softmax, with};
 use crate::support::{assert_close, context, every_target, values};
 
@@ -270,9 +271,14 @@ impl Chain<'_> {
         let rows = 1 + self.below((MOST_ELEMENTS / width).min(36));
         let weight = Array::random(&[width, depth], &mut self.rng).tensor(self.ctx).to(dtype);
         let (w, weight) = (values(&weight), weight.to_device(self.device));
-        // Each block reaches 127 steps, so rounding it to 8 bits changes nothing.
+        // Each block reaches 127 steps and no pair's sum does, so rounding it changes nothing.
         let input = Array::from_fn(&[rows, depth], |i| {
-            f64::from(if i[1] % 32 == 5 { 127 } else { self.rng.random_range(-126..127) }) / 1024.0
+            let steps = match i[1] % 32 {
+                5 => 127..128,
+                4 => -126..0,
+                _ => -63..64,
+            };
+            f64::from(self.rng.random_range(steps)) / 1024.0
         });
         let product = |i: &[usize]| {
             let term = |k| input.data[i[0] * depth + k] * f64::from(w[i[1] * depth + k]);
@@ -334,9 +340,9 @@ impl Chain<'_> {
 
 #[test]
 fn random_chains_agree_with_a_naive_evaluator() {
-    let narrow = Backend::cpu(CpuOptions::new().threads(1).kernels(Kernels::Avx2)).unwrap();
+    let narrow = Backend::cpu(CpuOptions::new().threads(1).kernels(BASELINE)).unwrap();
     for (ctx, device) in every_target().iter().chain([&(context(&[&narrow]), narrow)]) {
-        for seed in 0..400 {
+        for seed in 0..rounds(400) as u64 {
             let (rng, log) = (Pcg64Mcg::seed_from_u64(seed), vec![format!("seed {seed}")]);
             Chain { ctx, device, rng, held: Vec::new(), log }.run(29);
         }

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::model::{LoadOptions, Model, Placement, Session};
-use ggml_torch::{Context, DType};
+use ggml_torch::{Backend, Context, DType};
 
+use crate::mock_gpu::MockGpu;
 use crate::support::{assert_close, context, second_device, values, worker};
 
 fn fixtures() -> Vec<PathBuf> {
@@ -46,14 +47,13 @@ fn every_architecture_gives_transformers_logits_on_a_device() {
 
 #[test]
 fn a_decoding_step_leaves_only_the_embedding_and_its_inputs_to_the_cpu() {
-    let device = second_device();
-    let ctx = context(&[&device]);
-    // No GPU takes states as small as the first five have; `qwen3.5` and `mamba2` have real sizes.
-    // The last scales its queries by integer arithmetic on the positions, which ggml lacks.
-    let on_both = "qwen3.5-moe qwen3-next mamba2-limited granite-hybrid nemotron-h ministral3";
-    let needs_cpu = |x: &PathBuf| on_both.split(' ').any(|name| x.to_str().unwrap().contains(name));
-    let mut faults = Vec::new();
-    for folder in fixtures().into_iter().filter(|folder| !needs_cpu(folder)) {
+    // The mock takes only the sizes that GPUs have kernels for.
+    [second_device(), MockGpu::start().device].into_iter().for_each(assert_one_visit_to_the_cpu);
+}
+
+fn assert_one_visit_to_the_cpu(device: Backend) {
+    let (ctx, mut faults) = (context(&[&device]), Vec::new());
+    for folder in fixtures() {
         let model = load(&ctx, &folder, Placement::new()).unwrap();
         let mut session = Session::new(&model);
         for tokens in [&[1, 2][..], &[3], &[4]] {
@@ -62,6 +62,8 @@ fn a_decoding_step_leaves_only_the_embedding_and_its_inputs_to_the_cpu() {
         let graph = ctx.scheduler().last_graph().unwrap();
         let weights = model.module().state_dict();
         let most = 10 * weights.keys().filter(|key| key.ends_with("token_embd.weight")).count();
+        // Each of its two layers has a scale made of the positions, before the device starts.
+        let most = most + if folder.ends_with("ministral3") { 2 * 4 } else { 0 };
         if !matches!(&graph.splits[..], [cpu, rest] if cpu.ops <= most && rest.backend == device) {
             faults.push(format!("{}: {graph}", folder.display()));
         }

@@ -1,17 +1,18 @@
 //! The causal convolution and the scans, on every kind of device, against f64 arithmetic.
 
-use ggml_torch::{Backend, Context, CpuOptions, DType, Kernels, Tensor};
+use ggml_torch::{Backend, Context, CpuOptions, DType, Tensor};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
+use crate::common::BASELINE;
 use crate::naive::Array;
 use crate::support::{assert_close, context, every_target, values};
 
-/// Ours for AVX2 as well, whose vectors leave other remainders.
+/// Ours for the least instruction set as well, whose vectors leave other remainders.
 fn targets() -> Vec<(Context, Backend)> {
-    let avx2 = Backend::cpu(CpuOptions::new().threads(3).kernels(Kernels::Avx2)).unwrap();
-    every_target().into_iter().chain([(context(&[&avx2]), avx2)]).collect()
+    let least = Backend::cpu(CpuOptions::new().threads(3).kernels(BASELINE)).unwrap();
+    every_target().into_iter().chain([(context(&[&least]), least)]).collect()
 }
 
 /// The values on `device`, in any float type, under a view that has gaps or is transposed.
@@ -94,11 +95,42 @@ fn a_causal_convolution_continues_from_its_state() {
     }
 }
 
+#[test]
+fn a_convolution_and_its_activation_run_as_one() {
+    for (ctx, _) in [&targets()[0], &targets()[3]] {
+        let [x, weight, past] =
+            [&[2, 70, 1030][..], &[1030, 4], &[2, 3, 1030]].map(|x| ctx.randn(x));
+        let conv = || x.causal_conv1d(&weight, None, &past).0;
+        let silu = |x: f32| f64::from(x) / (1.0 + f64::from(-x).exp());
+        let expected = Vec::from_iter(values(&conv()).into_iter().map(silu));
+        let fused = conv().silu();
+        assert_close(&values(&fused), &expected, 1e-6, String::new);
+        // The other op makes the next state.
+        assert_eq!(ctx.scheduler().last_graph().unwrap().splits[0].ops, 2);
+    }
+}
+
+#[test]
+fn a_large_state_is_the_same_token_by_token_as_all_at_once() {
+    for (ctx, _) in targets() {
+        let [q, k, v] = [(); 3].map(|()| ctx.randn((1, 13, 8, 128)) / 8.0);
+        let (gate, mut state) = (ctx.rand((1, 13, 8)), ctx.randn((1, 8, 128, 128)));
+        let (whole, last) = q.gated_delta_rule(&k, &v, &-&gate, &gate, &state);
+        for at in 0..13 {
+            let [q, k, v, gate, want] = [&q, &k, &v, &gate, &whole].map(|x| x.narrow(1, at, 1));
+            let y;
+            (y, state) = q.gated_delta_rule(&k, &v, &-&gate, &gate, &state);
+            approx::assert_abs_diff_eq!(y, want, epsilon = 1e-5);
+        }
+        approx::assert_abs_diff_eq!(state, last, epsilon = 1e-5);
+    }
+}
+
 /// The batch, the tokens, the groups, the heads, and the widths of the keys and of the values.
 fn scan_sizes(rng: &mut impl Rng) -> [usize; 6] {
-    let [batch, tokens, groups, each] =
-        [&[1, 2][..], &[1, 3, 20], &[1, 2], &[1, 2, 3]].map(|sizes| *sizes.choose(rng).unwrap());
-    let widths = [[1, 1], [5, 5], [32, 32], [64, 64], [19, 38], [40, 7], [128, 16]];
+    let [batch, tokens, groups, each] = [&[1, 2][..], &[1, 3, 20, 39], &[1, 2], &[1, 2, 3]]
+        .map(|sizes| *sizes.choose(rng).unwrap());
+    let widths = [[1, 1], [5, 5], [32, 32], [64, 64], [19, 38], [40, 7], [128, 16], [16, 160]];
     let [key_dim, value_dim] = *widths.choose(rng).unwrap();
     [batch, tokens, groups, groups * each, key_dim, value_dim]
 }

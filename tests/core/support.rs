@@ -56,12 +56,16 @@ pub fn every_target() -> Vec<(Context, Backend)> {
 /// Runs the test of this name in a process of its own, or gives `None` in that process.
 pub fn in_own_process(test: &str) -> Option<Command> {
     const MARK: &str = "GGML_TORCH_TEST_ALONE";
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    let emulator = std::env::var_os("GGML_TORCH_TEST_EMULATOR");
+    let mut words = emulator.into_iter().chain([std::env::current_exe().unwrap().into()]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
     command.args(["--exact", test, "--nocapture"]).env(MARK, "1").env("RUST_BACKTRACE", "0");
     std::env::var_os(MARK).is_none().then_some(command)
 }
 
 /// Whether no other test shares this process. If one may, this runs the test in one of its own.
+#[cfg(target_os = "linux")]
 pub fn alone(test: &str) -> bool {
     let Some(mut command) = in_own_process(test) else { return true };
     // glibc's cache of small blocks scatters them, so that the heap creeps for a while.

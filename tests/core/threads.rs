@@ -2,7 +2,9 @@ use std::cell::RefCell;
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
-use ggml_torch::device::{Numa, Priority};
+use ggml_torch::device::Numa;
+#[cfg(target_os = "linux")]
+use ggml_torch::device::Priority;
 use ggml_torch::{Backend, CpuOptions, Tensor};
 
 use crate::support::context;

@@ -91,7 +91,11 @@ fn reads_in_place(
             let y = product(&x.tensor(&ctx), &layer.weight.narrow(1, rows.start, rows.len()));
             let (memory, view) =
                 (working_memory(std::slice::from_ref(&y)), dtype.row_size(4 * rows.len() * 256));
-            assert!(Some(memory) < view, "{memory} bytes for {dtype} on {device:?}");
+            // Some GPU kernels abort on a view at any other offset, so lowering copies it for them.
+            let is_gpu = std::env::var("GGML_TORCH_TEST_DEVICE") == Ok(device.info().name);
+            let is_copied =
+                is_gpu && !dtype.row_size(rows.start * 256).unwrap().is_multiple_of(256);
+            assert!(is_copied || Some(memory) < view, "{memory} bytes for {dtype} on {device:?}");
             assert_close(&values(&y), &expected.data, 2e-2, || format!("{dtype} on {device:?}"));
         }
     }

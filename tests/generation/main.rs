@@ -2,7 +2,15 @@
 //! the logits and greedy tokens that transformers gives for it.
 
 mod batch;
+mod beams;
+#[path = "../common/mod.rs"]
+mod common;
+mod draft_model;
+mod encoder_decoder;
+mod engine;
+mod saving;
 mod session;
+mod soft_tokens;
 mod state;
 mod stopping;
 mod toy;

@@ -11,13 +11,14 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64;
 
+use crate::common::rounds;
 use crate::toy::{HYBRID, Layer, RECURRENT, SHARED, SLIDING, SLIDING_HYBRID, Toy, VOCAB, toy};
 use crate::{complete, exact, exactly, random_tokens};
 
-const KINDS: [&[Layer]; 5] = [RECURRENT, HYBRID, SLIDING, SHARED, SLIDING_HYBRID];
+pub const KINDS: [&[Layer]; 5] = [RECURRENT, HYBRID, SLIDING, SHARED, SLIDING_HYBRID];
 
 /// Makes a sequence repeat itself, with slips, so that drafts hit and miss.
-fn repetitive(count: usize, seed: u64) -> GenerateOptions {
+pub fn repetitive(count: usize, seed: u64) -> GenerateOptions {
     let repeat = |tokens: &[u32], logits: &mut [f32]| {
         logits[tokens[tokens.len().saturating_sub(7)] as usize] += 5.5;
     };
@@ -34,14 +35,14 @@ fn assert_fresh(model: &Model, sequence: &[u32], log_probs: &[f32]) {
 }
 
 #[track_caller]
-fn assert_completes(model: &Model, prompt: &[u32], done: &Completion) {
+pub fn assert_completes(model: &Model, prompt: &[u32], done: &Completion) {
     let log_probs = Vec::from_iter(done.log_probs.iter().map(|step| step.chosen));
     assert_eq!(log_probs.len(), done.tokens.len());
     assert_fresh(model, &[prompt, &done.tokens].concat(), &log_probs);
 }
 
 /// A prompt that repeats, continues or edits what came before.
-fn next_prompt(rng: &mut Pcg64, held: &[u32], last_prompt: &[u32]) -> Vec<u32> {
+pub fn next_prompt(rng: &mut Pcg64, held: &[u32], last_prompt: &[u32]) -> Vec<u32> {
     let base = *[held, held, last_prompt].choose(rng).unwrap();
     let cut = *[0, 0, 1, 3, 12, 100, rng.random_range(0..=base.len())].choose(rng).unwrap();
     let kept = &base[..base.len().saturating_sub(cut).min(900)];
@@ -92,7 +93,7 @@ fn whatever_a_session_went_through_it_answers_as_a_run_with_no_cache() {
     for (seed, layers) in (0..).zip(KINDS) {
         let (model, rng) = (toy(layers), &mut Pcg64::seed_from_u64(seed));
         let mut sessions = [(); 2].map(|()| (exact(&model), Vec::new()));
-        for _ in 0..120 {
+        for _ in 0..rounds(120) {
             let at = rng.random_range(0..2);
             if rng.random_bool(0.1) {
                 sessions[at] = sessions[1 - at].clone();
@@ -168,7 +169,7 @@ struct Turn {
 }
 
 /// `kept`, and then tokens of which the first is in no random prompt.
-fn followed(kept: &[u32], count: usize) -> Vec<u32> {
+pub fn followed(kept: &[u32], count: usize) -> Vec<u32> {
     [kept, &[0], &random_tokens(count as u64, count - 1)].concat()
 }
 

@@ -10,6 +10,8 @@ use ggml_torch::{AttentionOptions, Backend, BackendScheduler, Context, DType, Te
 
 pub const VOCAB: usize = 48;
 const WIDTH: usize = 16;
+/// A pass over these tokens panics, after the layers have used the cache.
+pub const POISON: [u32; 6] = [0, 47, 0, 0, 47, 0];
 
 #[derive(Clone, Copy, Debug)]
 pub enum Layer {
@@ -18,11 +20,14 @@ pub enum Layer {
     /// A short convolution, and a sum that never forgets a token.
     Recurrent,
     /// Keeps this many floats that nothing reads.
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     Ballast(usize),
     Attention(Option<usize>),
     /// Reads the keys of an earlier layer, with a window of its own.
     Shared(usize, Option<usize>),
     Latent,
+    /// Attention with a mask that it makes from the length of the cache.
+    Masked,
 }
 
 use Layer::*;
@@ -85,6 +90,8 @@ impl Toy {
         let heads = |x: &Tensor| x.unflatten(-1, (2, WIDTH / 2)).transpose(1, 2);
         let joined = |x: Tensor| x.transpose(1, 2).flatten(2, -1);
         let mut keys = Vec::new();
+        let has_mask = self.layers.iter().any(|layer| matches!(layer, Masked));
+        let past = cache.as_ref().filter(|_| has_mask).map_or(0, |cache| cache.len());
         for (at, (layer, weight)) in self.layers.iter().zip(&self.weights).enumerate() {
             let parts = x.rms_norm(WIDTH, None, 1e-5).linear(weight, None).chunk(3, -1);
             let [q, k, v] = [0, 1, 2].map(|part| heads(&parts[part]));
@@ -108,6 +115,14 @@ impl Toy {
                 }
                 (Shared(source, window), None) => {
                     joined(q.flash_attention(&keys[source].0, &keys[source].1, &causal(window)))
+                }
+                (Masked, cache) => {
+                    let sees = x.context().arange(past + x.size(1)) % 3;
+                    let options = causal(None).mask(&sees.to(DType::F32));
+                    joined(match cache {
+                        Some(cache) => cache.layer(at).attend_with(&q, &k, &v, &options),
+                        None => q.flash_attention(&k, &v, &options),
+                    })
                 }
                 (Latent, cache) => {
                     let (q, latent) = (Tensor::cat(&[q, v], -1), parts[1].unsqueeze(1));
@@ -153,7 +168,10 @@ fn recurrent(x: &Tensor, tokens: &Tensor, cache: Option<&mut LayerCache>) -> Ten
 impl CausalLm for Toy {
     fn forward(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
         self.passes.lock().unwrap().push(tokens.numel());
-        self.run(tokens, positions, Some(cache))
+        let hidden = self.run(tokens, positions, Some(cache));
+        let ids = tokens.to_vec::<u32>().unwrap_or_default();
+        assert!(!ids.windows(POISON.len()).any(|ids| ids == POISON), "poison");
+        hidden
     }
 
     fn logits(&self, hidden: &Tensor) -> Tensor {

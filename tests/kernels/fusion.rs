@@ -1,7 +1,9 @@
+use ggml_torch::nn::{ExpertLinear, Experts, Forward, Module, Router, SparseMoe};
 use ggml_torch::{Context, DType, Kernels, Tensor};
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64;
 
+use crate::common::BASELINE;
 use crate::context;
 
 fn stored(x: Tensor) -> Tensor {
@@ -44,7 +46,7 @@ fn block(ctx: &Context, dtype: DType, tokens: usize, seen: &mut dyn FnMut(&Tenso
 fn fused_steps_give_what_single_steps_give_whatever_is_held() {
     let rng = &mut Pcg64::seed_from_u64(0);
     for round in 0..60 {
-        let ctx = context([Kernels::Auto, Kernels::Avx2][round % 2], 1 + round % 5);
+        let ctx = context([Kernels::Auto, BASELINE][round % 2], 1 + round % 5);
         let (dtype, tokens) =
             ([DType::F32, DType::F16, DType::Q8_0][round % 3], [1, 3, 21][round / 20]);
         let mut expected = Vec::new();
@@ -76,9 +78,8 @@ fn our_products_agree_with_ggmls() {
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 fn a_block_takes_few_kernels() {
-    let ctx = context(Kernels::Auto, 2);
+    let ctx = context(BASELINE, 2);
     let result = block(&ctx, DType::Q8_0, 4, &mut |_| ());
     let ((), profile) = ctx.profile(|| result.eval().unwrap());
     let endings =
@@ -95,7 +96,7 @@ fn a_block_takes_few_kernels() {
 fn rows_that_nothing_reads_are_not_computed() {
     let rng = &mut Pcg64::seed_from_u64(1);
     for round in 0..60 {
-        let ctx = context([Kernels::Auto, Kernels::Avx2, Kernels::Ggml][round % 3], 2);
+        let ctx = context([Kernels::Auto, BASELINE, Kernels::Ggml][round % 3], 2);
         let [x, w] = [(9, 16), (16, 16)].map(|shape| stored(ctx.randn(shape)));
         let gain = stored(ctx.randn(16));
         let whole = || {
@@ -112,4 +113,75 @@ fn rows_that_nothing_reads_are_not_computed() {
         assert!(profile.ops.iter().any(|op| op.name.starts_with(&product)), "{profile}");
         approx::assert_abs_diff_eq!(cut, expected, epsilon = 1e-5);
     }
+}
+
+/// What a mixture of experts gives for one token, in f64.
+fn mixture_of(moe: &SparseMoe, x: &[f64], used: usize) -> Vec<f64> {
+    let values = |tensor: &Tensor| {
+        Vec::from_iter(tensor.to_vec::<f32>().unwrap().into_iter().map(f64::from))
+    };
+    let linear = |weight: &Tensor, bias: Option<Tensor>, x: &[f64]| {
+        let bias = bias.map_or(vec![0.0; weight.size(0)], |bias| values(&bias));
+        let dot = |row: &[f64]| row.iter().zip(x).map(|(w, x)| w * x).sum::<f64>();
+        Vec::from_iter(values(weight).chunks(x.len()).zip(bias).map(|(row, bias)| dot(row) + bias))
+    };
+    let logits = linear(&moe.router.logits.weight, None, x);
+    let mut chosen = Vec::from_iter(0..logits.len());
+    chosen.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    let total: f64 = chosen[..used].iter().map(|&id| logits[id].exp()).sum();
+    let mut sum = x.to_vec();
+    for &id in &chosen[..used] {
+        let project = |layer: &ExpertLinear, x: &[f64]| {
+            linear(&layer.weight.select(0, id), layer.bias.as_ref().map(|all| all.select(0, id)), x)
+        };
+        let (gate, up) =
+            (project(moe.experts.gate.as_ref().unwrap(), x), project(&moe.experts.up, x));
+        let hidden = Vec::from_iter(gate.iter().zip(up).map(|(g, up)| g / (1.0 + (-g).exp()) * up));
+        for (sum, y) in sum.iter_mut().zip(project(&moe.experts.down, &hidden)) {
+            *sum += y * logits[id].exp() / total;
+        }
+    }
+    sum
+}
+
+#[test]
+fn experts_are_fused_and_trimmed() {
+    let rng = &mut Pcg64::seed_from_u64(2);
+    for round in 0..48 {
+        let kernels = [Kernels::Auto, BASELINE, Kernels::Ggml][round % 3];
+        let ctx = context(kernels, 1 + round % 2);
+        let [tokens, used, dim] = [1..40, 1..5, 16..40].map(|range| rng.random_range(range));
+        let experts = Experts::new(&ctx, dim, 24, 5).bias(round % 4 > 0);
+        let moe = SparseMoe::new(Router::new(&ctx, dim, 5, used).normalize(true), experts);
+        ctx.eval(&moe.parameters()).unwrap();
+        let x = stored(ctx.randn((1, tokens, dim)));
+        let first = rng.random_range(0..tokens);
+        let count = rng.random_range(1..=tokens - first);
+        let part = (&x + moe.forward(&x)).narrow(1, first, count) * 1.0;
+        let ((), profile) = ctx.profile(|| part.eval().unwrap());
+
+        let has = |name: &str| profile.ops.iter().any(|op| op.name.contains(name));
+        assert!(has(&format!("matmul [{count}, {dim}]")), "{profile}");
+        assert!(has(&format!("matmul [{count}, {used}, {dim}]")), "{profile}");
+        if ctx.backends()[0].kernels() != Kernels::Ggml {
+            let bias = if round % 4 > 0 { " + bias" } else { "]" };
+            assert!(has(&format!("{bias} + silu + gate")), "{profile}");
+            assert!(used == 1 || has(&format!("weighted sum [{count}, {used}, {dim}] + residual")));
+        }
+        let (x, got) = (x.to_vec::<f32>().unwrap(), part.to_vec::<f32>().unwrap());
+        for (x, got) in x.chunks(dim).skip(first).zip(got.chunks(dim)) {
+            let x = Vec::from_iter(x.iter().map(|&x| f64::from(x)));
+            for (&got, want) in got.iter().zip(mixture_of(&moe, &x, used)) {
+                assert!((f64::from(got) - want).abs() < 1e-5, "round {round}: {got}, not {want}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_bad_expert_in_a_row_that_nothing_reads_is_still_an_error() {
+    let ctx = context(Kernels::Auto, 1);
+    let (x, ids) = (ctx.ones((2, 1, 8)), ctx.tensor(&[7_i64, 0], (2, 1)).unwrap());
+    let last = x.expert_linear(&ctx.ones((3, 4, 8)), &ids).select(0, 1) * 2.0;
+    assert!(matches!(last.eval(), Err(ggml_torch::Error::IndexOutOfRange { index: 7, .. })));
 }

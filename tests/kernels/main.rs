@@ -1,5 +1,8 @@
 //! Our kernels and fusions through the public API, the profile, and the threads' manners.
 
+#[path = "../common/mod.rs"]
+mod common;
+mod conv;
 mod fusion;
 mod products;
 mod profile;

@@ -1,10 +1,12 @@
 //! Products with every weight type and every choice of kernels, against f64 arithmetic.
 
 use ggml_torch::DType::{self, *};
+use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::{Context, Kernels, Tensor};
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
+use crate::common::BASELINE;
 use crate::context;
 
 const TYPES: [DType; 21] = [
@@ -74,7 +76,7 @@ fn length(row: &[f32]) -> f64 {
 
 /// ggml repacks some types, where the columns are a multiple of 8.
 fn for_each_weight(columns: &[usize], body: impl Fn(&Weights, &mut Pcg64Mcg, String)) {
-    for (round, kernels) in [Kernels::Auto, Kernels::Avx2, Kernels::Ggml].into_iter().enumerate() {
+    for (round, kernels) in [Kernels::Auto, BASELINE, Kernels::Ggml].into_iter().enumerate() {
         let (ctx, rng) = (context(kernels, 1 + round % 2), &mut Pcg64Mcg::seed_from_u64(1));
         for dtype in TYPES {
             for &columns in columns {
@@ -95,6 +97,25 @@ fn every_choice_of_kernels_multiplies_every_type_within_rounding() {
             weights.check(&uniform(tokens, rng), &kernels);
         }
     });
+}
+
+#[test]
+fn types_that_can_only_be_read_are_multiplied_too() {
+    for kernels in [Kernels::Auto, BASELINE, Kernels::Ggml] {
+        let (ctx, rng) = (context(kernels, 2), &mut Pcg64Mcg::seed_from_u64(3));
+        let file = Checkpoint::open("tests/data/checkpoints/types.gguf").unwrap();
+        let state = file.state_dict(&ctx).unwrap();
+        for name in ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"] {
+            // Python's `gguf` package decoded these two rows.
+            let decoded = state[&*format!("{name}.expected")].to_vec::<f32>().unwrap();
+            let first = state[name].clone();
+            let stack = first.unsqueeze(0).expand((EXPERTS, 2, DEPTH));
+            let weights = Weights { stack, first, decoded: decoded.repeat(EXPERTS) };
+            for tokens in [1, 7, 35] {
+                weights.check(&uniform(tokens, rng), &kernels.to_string());
+            }
+        }
+    }
 }
 
 #[test]

@@ -212,3 +212,30 @@ fn one_call_converts_the_matrices() {
     assert!(model.to(DType::Q8_0).unwrap_err().to_string().starts_with("output.weight: "));
     assert_eq!(model.embed.weight.dtype(), DType::F32);
 }
+
+#[test]
+fn a_filter_chooses_the_matrices_and_each_gets_a_type_that_fits() {
+    let ctx = context();
+    let mut model = tied(&ctx);
+    assert_eq!(model.to_where(DType::Q4_K, &|key, _| key != "output.weight").unwrap(), []);
+    let converted = model.to_where(DType::Q4_K, &|_, _| true).unwrap();
+    assert_eq!(converted, ["embed.weight", "output.weight"].map(|key| (key.into(), DType::Q5_0)));
+    assert_eq!((model.output.weight.dtype(), model.parameters().len()), (DType::Q5_0, 2));
+    assert_eq!(model.to_where(DType::Q4_K, &|_, _| true).unwrap(), []);
+
+    for (wanted, width, given) in [
+        (DType::Q4_K, 512, DType::Q4_K),
+        (DType::Q5_K, 96, DType::Q5_1),
+        (DType::Q6_K, 96, DType::Q8_0),
+        (DType::Q3_K, 96, DType::Q4_0),
+        (DType::Q6_K, 33, DType::F16),
+        (DType::Q4_0, 33, DType::F16),
+        (DType::BF16, 33, DType::BF16),
+    ] {
+        let (mut layer, x) = (Linear::new(&ctx, width, 4), ctx.randn(width));
+        let exact = layer.forward(&x);
+        let converted = layer.to_where(wanted, &|_, weight| weight.size(0) == 4).unwrap();
+        assert_eq!(converted, [("weight".into(), given)]);
+        approx::assert_abs_diff_eq!(layer.forward(&x), exact, epsilon = 0.2);
+    }
+}

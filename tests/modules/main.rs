@@ -2,6 +2,7 @@
 
 mod compare;
 mod derive;
+mod export;
 mod inspect;
 mod load;
 mod remap;

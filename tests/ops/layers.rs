@@ -2,10 +2,12 @@
 
 use approx::{assert_abs_diff_eq, assert_relative_eq};
 use ggml_torch::nn::*;
-use ggml_torch::{AttentionOptions, Context, Error, Tensor};
+use ggml_torch::{
+    AttentionOptions, Context, Error, InterpolateOptions, InterpolationMode, PaddingMode, Tensor,
+};
 use serde_json::Value;
 
-use crate::compare::Values;
+use crate::compare::{Values, compare};
 use crate::{context, floats, refusal};
 
 fn records() -> Value {
@@ -35,6 +37,12 @@ fn layers_have_pytorchs_keys_defaults_and_answers() {
     let sequential = Sequential::new().append(Linear::new(ctx, 4, 3)).append(Activation::Relu);
     let conv2d = Conv2d::new(ctx, 4, 6, (2, 3)).stride((2, 1)).padding(1).dilation((1, 2));
     let transposed = ConvTranspose1d::new(ctx, 4, 6, 3).stride(2).padding(1).output_padding(1);
+    let same = Conv1d::new(ctx, 4, 2, 4).same_padding();
+    let strided = Conv2d::new(ctx, 4, 1, 3).stride(2).padding((1, 2));
+    let volumetric = Conv3d::new(ctx, 2, 1, 2).padding((0, 1, 2));
+    let doubling = ConvTranspose2d::new(ctx, 4, 1, 3).stride(2).padding(1).output_padding(1);
+    let linear = InterpolateOptions::scale_factor(1.5).mode(InterpolationMode::Linear);
+    let mean = Sequential::new().append_fn(|x| x.mean(-1));
     let layers = [
         ("ReLU", boxed(Activation::Relu)),
         ("GELU", boxed(Activation::Gelu)),
@@ -63,6 +71,34 @@ fn layers_have_pytorchs_keys_defaults_and_answers() {
         ("MaxPool2d", boxed(MaxPool2d::new(3).stride(2).padding(1).ceil_mode(true))),
         ("AvgPool2d", boxed(AvgPool2d::new(2).padding(1).count_include_pad(false))),
         ("AdaptiveAvgPool2d", boxed(AdaptiveAvgPool2d::new((2, 4)))),
+        ("LayerNorm plain", boxed(LayerNorm::new(ctx, 4).affine(false))),
+        ("RMSNorm plain", boxed(RMSNorm::new(ctx, 4).affine(false))),
+        ("GroupNorm plain", boxed(GroupNorm::new(ctx, 2, 4).affine(false))),
+        ("BatchNorm1d", boxed(BatchNorm1d::new(ctx, 4))),
+        ("BatchNorm1d plain", boxed(BatchNorm1d::new(ctx, 4).affine(false))),
+        ("BatchNorm3d", boxed(BatchNorm3d::new(ctx, 2))),
+        ("InstanceNorm1d", boxed(InstanceNorm1d::new(ctx, 5))),
+        ("InstanceNorm2d", boxed(InstanceNorm2d::new(ctx, 4).affine(true))),
+        ("InstanceNorm3d", boxed(InstanceNorm3d::new(ctx, 2))),
+        ("PReLU", boxed(PReLU::new(ctx, 4))),
+        ("Flatten", boxed(Flatten::new())),
+        ("Upsample", boxed(Upsample::new(linear))),
+        ("PixelShuffle", boxed(PixelShuffle::new(2))),
+        ("PixelUnshuffle", boxed(PixelUnshuffle::new(2))),
+        ("Conv1d reflect", boxed(same.padding_mode(PaddingMode::Reflect))),
+        ("Conv2d circular", boxed(strided.padding_mode(PaddingMode::Circular))),
+        ("Conv3d replicate", boxed(volumetric.padding_mode(PaddingMode::Replicate))),
+        ("ConvTranspose2d", boxed(doubling)),
+        ("ConvTranspose3d", boxed(ConvTranspose3d::new(ctx, 2, 1, 2))),
+        ("MaxPool1d", boxed(MaxPool1d::new(2).dilation(2))),
+        ("MaxPool3d", boxed(MaxPool3d::new(2))),
+        ("AvgPool1d", boxed(AvgPool1d::new(3).padding(1))),
+        ("AvgPool3d", boxed(AvgPool3d::new(2).ceil_mode(true))),
+        ("AdaptiveAvgPool1d", boxed(AdaptiveAvgPool1d::new(3))),
+        ("AdaptiveAvgPool3d", boxed(AdaptiveAvgPool3d::new(2))),
+        ("AdaptiveMaxPool1d", boxed(AdaptiveMaxPool1d::new(3))),
+        ("AdaptiveMaxPool2d", boxed(AdaptiveMaxPool2d::new((2, 1)))),
+        ("function", boxed(mean.append(Linear::new(ctx, 4, 3)))),
         ("Sequential", boxed(sequential.append(Linear::new(ctx, 3, 2)))),
         ("FeedForward", boxed(FeedForward::gated(ctx, 4, 6, Activation::Silu))),
         ("MixtureOfExperts", boxed(MixtureOfExperts::new(ctx, 4, 6, 3, 2))),
@@ -75,6 +111,59 @@ fn layers_have_pytorchs_keys_defaults_and_answers() {
         let output = layer.forward(&tensor(ctx, &record["inputs"][0]));
         assert_eq!(Values::parse(&record["output"]).unwrap().compare(&output), Ok(()), "{name}");
     }
+}
+
+#[test]
+fn recurrent_layers_have_pytorchs_keys_and_answers() {
+    let (ctx, records) = (&context(), records());
+    let load = |name: &str, layer: &mut dyn Module| {
+        let record = &records["layers"][name];
+        assert!(layer.state_dict().keys().eq(state(ctx, record).keys()), "{name}");
+        layer.load_state_dict(&state(ctx, record)).unwrap();
+        layer.eval();
+        (tensor(ctx, &record["inputs"][0]), &record["output"])
+    };
+    let deep = LSTM::new(ctx, 3, 2).num_layers(2).bidirectional(true).batch_first(true);
+    let projected = LSTM::new(ctx, 4, 3).bias(false).proj_size(2);
+    for (name, mut lstm) in [("LSTM", deep.dropout(0.5)), ("LSTM projected", projected)] {
+        let (x, expected) = load(name, &mut lstm);
+        let (output, (h, c)) = lstm.forward(&x, None);
+        assert_eq!(compare(&[output], &expected[0]).and(compare(&[h, c], &expected[1])), Ok(()));
+    }
+    let mut gru = GRU::new(ctx, 4, 2).num_layers(2).bidirectional(true);
+    let (x, expected) = load("GRU", &mut gru);
+    assert_eq!(compare(&<[_; 2]>::from(gru.forward(&x, None)), expected), Ok(()));
+}
+
+#[test]
+fn batch_norm_of_rows_and_signals_trains_as_in_pytorch() {
+    let (ctx, records) = (&context(), records());
+    for (name, affine) in [("BatchNorm1d training", true), ("BatchNorm1d plain training", false)] {
+        let (record, mut norm) =
+            (&records["layers"][name], BatchNorm1d::new(ctx, 4).affine(affine));
+        norm.train();
+        let output = norm.forward(&tensor(ctx, &record["inputs"][0]));
+        assert_eq!(compare(&[output], &record["output"]), Ok(()));
+        for (key, value) in norm.state_dict() {
+            assert_eq!(compare(&[value], &record["state"][&key]), Ok(()), "{key}");
+        }
+    }
+}
+
+#[test]
+fn a_weight_is_loaded_from_either_form_of_weight_norm() {
+    let (ctx, records) = (&context(), records());
+    let record = &records["layers"]["weight_norm"];
+    let mut net = (Sequential::new().append(Conv1d::new(ctx, 4, 3, 2)))
+        .append(Conv1d::new(ctx, 3, 2, 3))
+        .append(Linear::new(ctx, 4, 2));
+    let mut given = state(ctx, record);
+    net.load_state_dict(&given).unwrap();
+    let output = net.forward(&tensor(ctx, &record["inputs"][0]));
+    assert_eq!(compare(&[output], &record["output"]), Ok(()));
+
+    given.insert("2.weight_g", ctx.ones((3, 1)));
+    assert!(net.load_state_dict(&given).unwrap_err().to_string().contains("2.weight_g"));
 }
 
 #[derive(Module)]
@@ -101,6 +190,9 @@ fn attention_loads_pytorchs_packed_and_separate_projections() {
 
         let last = layer.attend(&query.narrow(1, -1, 1), &layer.project(&key, &value), &options);
         assert_abs_diff_eq!(last, expected.narrow(1, -1, 1), epsilon = 1e-5);
+        let halves = layer.project_as(&key, &value, ggml_torch::DType::F16);
+        assert_eq!([halves.0.dtype(), halves.1.dtype()], [ggml_torch::DType::F16; 2]);
+        assert_abs_diff_eq!(layer.attend(&query, &halves, &options), expected, epsilon = 2e-3);
     }
 
     let mut narrow = Outer { attention: fresh().kv_heads(1) };
@@ -114,14 +206,16 @@ fn attention_loads_pytorchs_packed_and_separate_projections() {
 fn fresh_weights_have_pytorchs_spread() {
     let (ctx, records) = (&context(), records());
     let layers = [
-        ("Linear", boxed(Linear::new(ctx, 64, 512))),
-        ("Conv1d", boxed(Conv1d::new(ctx, 16, 512, 5))),
-        ("Conv2d", boxed(Conv2d::new(ctx, 16, 512, 3).groups(4))),
-        ("ConvTranspose1d", boxed(ConvTranspose1d::new(ctx, 16, 512, 3).groups(2))),
-        ("Embedding", boxed(Embedding::new(ctx, 512, 64))),
+        ("Linear", Linear::new(ctx, 64, 512).named_parameters()),
+        ("Conv1d", Conv1d::new(ctx, 16, 512, 5).named_parameters()),
+        ("Conv2d", Conv2d::new(ctx, 16, 512, 3).groups(4).named_parameters()),
+        ("ConvTranspose1d", ConvTranspose1d::new(ctx, 16, 512, 3).groups(2).named_parameters()),
+        ("ConvTranspose2d", ConvTranspose2d::new(ctx, 16, 512, 3).named_parameters()),
+        ("Embedding", Embedding::new(ctx, 512, 64).named_parameters()),
+        ("LSTM", LSTM::new(ctx, 16, 128).num_layers(2).proj_size(8).named_parameters()),
     ];
-    for (name, layer) in layers {
-        for (key, weight) in layer.named_parameters() {
+    for (name, parameters) in layers {
+        for (key, weight) in parameters {
             let expected = records["spreads"][name][&key].as_f64().unwrap();
             assert_relative_eq!(
                 weight.std(..).item::<f64>().unwrap(),

@@ -8,13 +8,22 @@ mod call;
 mod case;
 #[path = "../../examples/pytorch_conformance/compare.rs"]
 mod compare;
+#[path = "../../examples/pytorch_conformance/exact_norms.rs"]
+mod exact_norms;
+#[path = "../../examples/pytorch_conformance/grads.rs"]
+mod grads;
 #[path = "../../examples/pytorch_conformance/ops/mod.rs"]
 mod ops;
 
 mod basics;
+#[path = "../common/mod.rs"]
+mod common;
 mod large;
 mod layers;
+mod numerical;
 mod recorded;
+mod rnn;
+mod spatial;
 mod user_cases;
 
 use ggml_torch::{Context, Tensor};

@@ -5,27 +5,38 @@ use std::collections::HashSet;
 use ggml_torch::{Backend, BackendScheduler, Context, CpuOptions, Kernels};
 
 use crate::case::{Case, Verdict};
+use crate::common::BASELINE;
 
 const CASES: &str = include_str!("../data/ops/cases.jsonl");
 
-#[test]
-fn every_op_gives_pytorchs_answers_with_each_set_of_kernels() {
-    for kernels in [Kernels::Auto, Kernels::Avx2, Kernels::Ggml] {
+/// Counts the ops in `cases`, and those of them whose gradients are checked too.
+pub fn check_with_each_set_of_kernels(cases: &str) -> (usize, usize) {
+    let (mut ops, mut differentiated) = (HashSet::new(), HashSet::new());
+    for kernels in [Kernels::Auto, BASELINE, Kernels::Ggml] {
         let backend = Backend::cpu(CpuOptions::new().threads(1).kernels(kernels)).unwrap();
         let ctx = Context::new(BackendScheduler::new([backend]).unwrap());
-        let (mut ops, mut faults) = (HashSet::new(), Vec::new());
-        for line in CASES.lines() {
+        let mut faults = Vec::new();
+        for line in cases.lines() {
             let case = Case::parse(&ctx, line).unwrap();
-            match case.check() {
-                Verdict::Passed => {}
-                Verdict::Failed(reason) => faults.push(format!("{}: {reason}", case.call)),
-                Verdict::Skipped(reason) => faults.push(format!("{}: {reason}", case.call)),
+            let of_gradients = case.has_grads().then(|| case.check_grads());
+            for verdict in of_gradients.into_iter().chain([case.check()]) {
+                match verdict {
+                    Verdict::Passed => {}
+                    Verdict::Failed(reason) => faults.push(format!("{}: {reason}", case.call)),
+                    Verdict::Skipped(reason) => faults.push(format!("{}: {reason}", case.call)),
+                }
             }
+            differentiated.extend(case.has_grads().then(|| case.call.op.clone()));
             ops.insert(case.call.op);
         }
         assert!(faults.is_empty(), "with {kernels:?}:\n{}", faults.join("\n"));
-        assert_eq!(ops.len(), 145);
     }
+    (ops.len(), differentiated.len())
+}
+
+#[test]
+fn every_op_gives_pytorchs_answers_with_each_set_of_kernels() {
+    assert_eq!(check_with_each_set_of_kernels(CASES), (145, 0));
 }
 
 #[test]

@@ -3,8 +3,10 @@
 mod chat;
 mod convert;
 mod end_tokens;
+mod grammar;
 mod llama_cpp;
 mod long_texts;
+mod reply;
 mod stream;
 mod support;
 mod tokenizer;

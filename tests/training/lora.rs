@@ -51,6 +51,19 @@ fn an_adapter_of_peft_gives_its_logits_and_is_written_back_as_it_was() {
 }
 
 #[test]
+fn adapters_that_the_first_release_wrote_give_pefts_logits() {
+    for name in ["peft", "lora.gguf"] {
+        let mut model = loaded(format!("tests/data/released/v1/{name}"));
+        // PEFT's adapter also replaces this, and saving writes the low-rank matrices alone.
+        let norm = values(&loaded(PEFT).module().state_dict()["output_norm.weight"]);
+        let norm = model.context().tensor(&norm, norm.len()).unwrap();
+        let norm = StateDict::from_iter([("output_norm.weight", norm)]);
+        model.module_mut().load_state_dict_lenient(&norm).unwrap();
+        assert_close(name, &last_logits(&model), &expected("adapted_logits"), 1e-5);
+    }
+}
+
+#[test]
 fn adapters_learn_on_quantized_weights_and_come_back_from_both_layouts() {
     let quantized = || {
         let mut model = llama(&context());

@@ -1,6 +1,7 @@
 //! Gradients, optimizers and LoRA, through the public API.
 
 mod batch_norm;
+mod custom_optimizer;
 mod gradients;
 mod language;
 mod lora;

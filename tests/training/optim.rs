@@ -9,7 +9,7 @@ use ggml_torch::optim::{AdamW, Optimizer, SGD, Schedule};
 use ggml_torch::{Context, DType, Error};
 
 use crate::language::{llama, loss};
-use crate::{context, expected, values};
+use crate::{assert_close, context, expected, values};
 
 fn trainable(ctx: &Context) -> Model {
     let mut model = llama(ctx);
@@ -55,6 +55,19 @@ fn runs() -> [Run; 5] {
         ),
         ("nesterov", || Box::new(SGD::new(0.01).momentum(0.8).nesterov(true)), None),
     ]
+}
+
+#[test]
+fn a_run_that_the_first_release_saved_goes_on_as_in_pytorch() {
+    let (mut model, mut optimizer) = (trainable(&context()), AdamW::default());
+    let [weights, state] = ["trained.safetensors", "adamw.gguf"].map(|name| {
+        let file = Checkpoint::open(format!("tests/data/released/v1/{name}")).unwrap();
+        file.state_dict(model.context()).unwrap()
+    });
+    model.module_mut().load_state_dict(&weights).unwrap();
+    optimizer.load_state_dict(model.module(), &state).unwrap();
+    let losses = train(&mut model, &mut optimizer, 10..20, None);
+    assert_close("losses", &losses, &expected("adamw")[10..], 2e-5);
 }
 
 #[test]

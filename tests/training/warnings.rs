@@ -116,3 +116,18 @@ fn a_batch_norm_that_is_trained_with_no_mode_is_named() {
     norm.eval();
     assert!(warnings(&mut norm, |norm| norm.forward(&x)).is_empty());
 }
+
+#[test]
+fn a_group_that_holds_nothing_is_named_once() {
+    let mut net = net(&context());
+    net.requires_grad_(true);
+    assert!(warnings(&mut net, both).is_empty());
+    let named =
+        |prefix| ggml_torch::optim::ParamGroup::new(move |key, _| key.starts_with::<&str>(prefix));
+    let mut optimizer = SGD::new(0.1).param_group(named("head.")).param_group(named("bdoy."));
+    for _ in 0..2 {
+        let grads = both(&net).sum(..).backward().unwrap();
+        optimizer.step(&mut net, &grads).unwrap();
+    }
+    assert_eq!(LOGGED.take(), ["these parameter groups hold no parameter (\"group 1\")"]);
+}

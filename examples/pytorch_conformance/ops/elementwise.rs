@@ -20,17 +20,20 @@ pub fn run(call: &Call) -> Outputs {
     }
     same_names! {
         abs neg sign sqrt rsqrt square reciprocal exp expm1 log log1p log2 sin cos tanh sigmoid erf
-        floor ceil round trunc isnan isinf isfinite logical_not;
-        mul remainder pow maximum minimum eq ne lt le gt ge logical_and logical_or
+        floor ceil round trunc isnan isinf isfinite logical_not
+        log10 exp2 tan asin acos atan sinh cosh asinh acosh atanh bitwise_not;
+        mul remainder pow maximum minimum eq ne lt le gt ge logical_and logical_or logical_xor
+        atan2 fmod bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
     }
     one(match call.op.as_str() {
         "add" => operand!(times_alpha(call)?, |other| x()? + other),
         "sub" => operand!(times_alpha(call)?, |other| x()? - other),
-        "div.no_rounding_mode" | "div.floor_rounding" => {
+        "div.no_rounding_mode" | "div.floor_rounding" | "div.trunc_rounding" => {
             let other = call.get(1, "other")?;
             match call.optional::<String>(NAMED, "rounding_mode")?.as_deref() {
                 None => operand!(other, |other| x()? / other),
                 Some("floor") => operand!(other, |other| x()?.floor_divide(other)),
+                Some("trunc") => operand!(other, |other| x()?.trunc_divide(other)),
                 Some(mode) => return Err(Stop::Unknown(format!("rounding mode {mode:?}"))),
             }
         }
@@ -50,6 +53,7 @@ pub fn run(call: &Call) -> Outputs {
             (Some(min), None) => operand!(min, |min| x()?.clamp_min(min)),
             (None, _) => operand!(call.get(2, "max")?, |max| x()?.clamp_max(max)),
         },
+        "logaddexp" => x()?.logaddexp(&call.tensor(1, "other")?),
         "lerp" => {
             let end = call.tensor(1, "end")?;
             operand!(call.get(2, "weight")?, |weight| x()?.lerp(&end, weight))

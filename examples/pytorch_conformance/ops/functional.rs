@@ -1,10 +1,8 @@
 //! `torch.nn.functional`.
 
-use ggml_torch::{
-    AttentionOptions, ConvOptions, CrossEntropyOptions, PoolOptions, Reduction, Tensor,
-};
+use ggml_torch::{AttentionOptions, ConvOptions, CrossEntropyOptions, Reduction, Tensor};
 
-use super::{Outputs, one, pair};
+use super::{Outputs, one};
 use crate::call::{Arg, Call, NAMED, Stop};
 
 pub fn run(call: &Call) -> Outputs {
@@ -20,6 +18,10 @@ pub fn run(call: &Call) -> Outputs {
         "mish" => x.mish(),
         "hardswish" => x.hardswish(),
         "hardsigmoid" => x.hardsigmoid(),
+        "relu6" => x.relu6(),
+        "logsigmoid" => x.logsigmoid(),
+        "quick_gelu" => x.quick_gelu(),
+        "hardtanh" => x.hardtanh(call.get_or(1, "min_val", -1.0)?, call.get_or(2, "max_val", 1.0)?),
         "leaky_relu" => x.leaky_relu(call.get_or(1, "negative_slope", 0.01)?),
         "elu" => x.elu(call.get_or(1, "alpha", 1.0)?),
         "glu" => x.glu(call.get_or(1, "dim", -1i64)?),
@@ -71,32 +73,7 @@ pub fn run(call: &Call) -> Outputs {
         "scaled_dot_product_attention" => attention(call, &x)?,
         "cross_entropy" => cross_entropy(call, &x)?,
         "mse_loss" => x.mse_loss_with(&call.tensor(1, "target")?, reduction(call)?),
-        "conv1d" | "conv2d" | "conv_transpose1d" => convolution(call, op, &x)?,
-        "max_pool2d" => {
-            let options = (windows(call)?.dilation(call.get_or(4, "dilation", vec![1i64])?))
-                .ceil_mode(call.get_or(5, "ceil_mode", false)?);
-            if call.get_or(6, "return_indices", false)? {
-                return pair(x.max_pool2d_with_indices(&options));
-            }
-            x.max_pool2d(&options)
-        }
-        "avg_pool2d" => {
-            let options = (windows(call)?.ceil_mode(call.get_or(4, "ceil_mode", false)?))
-                .count_include_pad(call.get_or(5, "count_include_pad", true)?);
-            x.avg_pool2d(&match call.optional(6, "divisor_override")? {
-                Some(divisor) => options.divisor_override(divisor),
-                None => options,
-            })
-        }
-        "adaptive_avg_pool2d" => {
-            let sizes: Vec<Arg> = call.get(1, "output_size")?;
-            // `None` keeps a size.
-            let size = |(at, size): (usize, &Arg)| match *size {
-                Arg::Int(size) => size,
-                _ => x.size(at as i64 - 2) as i64,
-            };
-            x.adaptive_avg_pool2d(Vec::from_iter(sizes.iter().enumerate().map(size)))
-        }
+        _ if op.starts_with("conv") => convolution(call, op, &x)?,
         "pad.constant" | "pad.reflect" => {
             let (amounts, value) = (call.ints(1, "pad")?, call.optional(3, "value")?);
             match (call.optional::<String>(2, "mode")?.as_deref(), value) {
@@ -146,7 +123,7 @@ fn cross_entropy(call: &Call, logits: &Tensor) -> Result<Tensor, Stop> {
     Ok(logits.cross_entropy_with(&call.get(1, "target")?, &options))
 }
 
-fn reduction(call: &Call) -> Result<Reduction, Stop> {
+pub fn reduction(call: &Call) -> Result<Reduction, Stop> {
     match call.optional::<String>(NAMED, "reduction")?.as_deref() {
         None | Some("mean") => Ok(Reduction::Mean),
         Some("sum") => Ok(Reduction::Sum),
@@ -157,7 +134,7 @@ fn reduction(call: &Call) -> Result<Reduction, Stop> {
 
 fn convolution(call: &Call, op: &str, x: &Tensor) -> Result<Tensor, Stop> {
     let (weight, bias) = (call.tensor(1, "weight")?, call.optional::<Tensor>(2, "bias")?);
-    let is_transposed = op == "conv_transpose1d";
+    let is_transposed = op.starts_with("conv_transpose");
     let options = (ConvOptions::new().stride(call.get_or(3, "stride", vec![1i64])?))
         .dilation(call.get_or(if is_transposed { 7 } else { 5 }, "dilation", vec![1i64])?)
         .groups(call.count(6, "groups", 1)?);
@@ -167,19 +144,15 @@ fn convolution(call: &Call, op: &str, x: &Tensor) -> Result<Tensor, Stop> {
         Some(Arg::Text(text)) if text == "same" => options.same_padding(),
         Some(_) => options.padding(call.ints(4, "padding")?),
     };
-    Ok(match op {
-        "conv1d" => x.conv1d(&weight, bias.as_ref(), &options),
-        "conv2d" => x.conv2d(&weight, bias.as_ref(), &options),
-        _ => {
-            let options = options.output_padding(call.get_or(5, "output_padding", vec![0i64])?);
-            x.conv_transpose1d(&weight, bias.as_ref(), &options)
-        }
-    })
-}
-
-fn windows(call: &Call) -> Result<PoolOptions, Stop> {
-    let options = PoolOptions::new(call.ints(1, "kernel_size")?);
-    let options = options.padding(call.get_or(3, "padding", vec![0i64])?);
-    let stride = call.get_or(2, "stride", Vec::<i64>::new())?;
-    Ok(if stride.is_empty() { options } else { options.stride(stride) })
+    let convolve = match op {
+        "conv1d" => Tensor::conv1d,
+        "conv2d" => Tensor::conv2d,
+        "conv3d" => Tensor::conv3d,
+        "conv_transpose1d" => Tensor::conv_transpose1d,
+        "conv_transpose2d" => Tensor::conv_transpose2d,
+        "conv_transpose3d" => Tensor::conv_transpose3d,
+        _ => return Err(Stop::Unknown("the op is unknown".into())),
+    };
+    let extra = if is_transposed { call.optional(5, "output_padding")? } else { None };
+    Ok(convolve(x, &weight, bias.as_ref(), &options.output_padding(extra.unwrap_or(vec![0i64]))))
 }

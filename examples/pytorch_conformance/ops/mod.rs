@@ -16,8 +16,11 @@ macro_rules! operand {
 mod elementwise;
 mod functional;
 mod indexing;
+mod losses;
+mod numerical;
 mod reductions;
 mod shapes;
+mod spatial;
 
 use ggml_torch::Tensor;
 
@@ -28,7 +31,16 @@ type Outputs = Result<Option<Vec<Tensor>>, Stop>;
 
 /// The output tensors of `call`, which are not evaluated yet.
 pub fn run(call: &Call) -> Result<Vec<Tensor>, Stop> {
-    let families = [elementwise::run, reductions::run, shapes::run, indexing::run, functional::run];
+    let families = [
+        elementwise::run,
+        reductions::run,
+        shapes::run,
+        indexing::run,
+        losses::run,
+        numerical::run,
+        functional::run,
+        spatial::run,
+    ];
     for family in [products as fn(&Call) -> Outputs].into_iter().chain(families) {
         if let Some(outputs) = family(call)? {
             return call.check_all_read().map(|()| outputs);

@@ -46,7 +46,9 @@ impl Lifetimes {
                 *last = until.max(*last);
             }
             let root = graph.entry(node).root;
-            let is_kept = graph.header(root).flags & sys::GGML_TENSOR_FLAG_OUTPUT as i32 != 0;
+            // The flag is signed with MSVC alone.
+            let flags = i64::from(graph.header(root).flags);
+            let is_kept = flags & i64::from(sys::GGML_TENSOR_FLAG_OUTPUT) != 0;
             let last = &mut last_reads[root.index()];
             *last = if is_kept { Self::NEVER } else { nodes.len().max(*last) };
             nodes.push(Scheduled { node, sources });

@@ -24,10 +24,16 @@ impl Workspace {
 
     /// Points the CPU's intermediate values at the buffer, and gives the bytes that they need.
     ///
-    /// Any graph that was placed before may no longer run.
-    pub fn place(&mut self, graph: &mut Graph, lifetimes: &Lifetimes) -> Result<usize> {
+    /// It calls `before_moving` if the graphs that were placed before may no longer run.
+    pub fn place(
+        &mut self,
+        graph: &mut Graph,
+        lifetimes: &Lifetimes,
+        before_moving: impl FnOnce(),
+    ) -> Result<usize> {
         let (offsets, needed) = plan(graph, lifetimes);
         if needed > self.size {
+            before_moving();
             // The old buffer goes first, so that the two need not fit together.
             *self = Self::default();
             *self = Self { buffer: Some(Buffer::host(needed)?), size: needed };

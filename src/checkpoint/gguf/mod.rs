@@ -1,6 +1,7 @@
 //! GGUF files, versions 2 and 3.
 
 mod read;
+mod stand_ins;
 mod write;
 
 use std::path::{Path, PathBuf};
@@ -20,6 +21,14 @@ const BOOL_TENSORS_KEY: &str = "ggml_torch.bool_tensors";
 /// Followed by a key of a tied tensor, this gives the name that the tensor is stored under.
 const ALIAS_PREFIX: &str = "ggml_torch.tied.";
 const DEFAULT_ALIGNMENT: u64 = 32;
+/// Files from [`save_pretrained`](super::save_pretrained) have these keys. The config is JSON.
+pub(super) const CONFIG_KEY: &str = "ggml_torch.pretrained.config";
+pub(super) const VERSION_KEY: &str = "ggml_torch.pretrained.version";
+pub(super) const VERSION: u32 = 1;
+
+/// ggml's own reader takes names shorter than this, and at most `GGML_MAX_RANK` dimensions.
+const GGML_NAME_BYTES: usize = 64;
+const GGML_MAX_RANK: usize = 4;
 
 const MAX_KEYS: usize = 1 << 16;
 const MAX_TENSORS: usize = 1 << 20;
@@ -78,7 +87,8 @@ impl Gguf {
         self.tensors.get(name)
     }
 
-    /// Fills a struct from the metadata.
+    /// Fills a struct from the config that [`save_pretrained`](super::save_pretrained) wrote, or
+    /// else from the metadata.
     ///
     /// A field is looked up below the file's architecture and then as a whole key. An underscore
     /// matches a dot, and a nested struct takes the keys below its own name. `vocab_size`, which
@@ -98,12 +108,21 @@ impl Gguf {
     /// # Ok::<(), ggml_torch::Error>(())
     /// ```
     pub fn config<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        if self.is_pretrained() {
+            let json = self.metadata.require(CONFIG_KEY)?;
+            return super::pretrained::from_json(json).map_err(Error::Config);
+        }
         let rows = self.tensor("token_embd.weight").and_then(|t| t.sizes().first().copied());
         let vocab_size = rows.or(match self.metadata.value("tokenizer.ggml.tokens") {
             Some(Value::Array(tokens)) => Some(tokens.len()),
             _ => None,
         });
         Ok(T::deserialize(Section::root(&self.metadata, vocab_size)?)?)
+    }
+
+    /// Whether [`save_pretrained`](super::save_pretrained) wrote it.
+    pub(crate) fn is_pretrained(&self) -> bool {
+        self.metadata.value(VERSION_KEY).is_some()
     }
 
     fn split_key(&self, key: &str) -> Result<Option<usize>> {

@@ -10,7 +10,7 @@ use indexmap::IndexMap;
 
 use super::{
     ALIAS_PREFIX, BOOL_TENSORS_KEY, Gguf, MAGIC, MAX_ELEMENTS, MAX_KEYS, MAX_NAME_BYTES,
-    MAX_NESTING, MAX_RANK, MAX_STRING_BYTES, MAX_TENSORS,
+    MAX_NESTING, MAX_RANK, MAX_STRING_BYTES, MAX_TENSORS, VERSION, VERSION_KEY, stand_ins,
 };
 use crate::checkpoint::stored::{Encoding, Source, mistaken_download};
 use crate::checkpoint::{Array, Metadata, StoredTensor, Value, safetensors};
@@ -75,6 +75,14 @@ impl Reader<'_> {
                 return Err(self.refuse(format!("the key {key:?} appears twice")));
             }
         }
+        if let Some(version) = metadata.value(VERSION_KEY)
+            && metadata.get(VERSION_KEY).ok() != Some(Some(VERSION))
+        {
+            return Err(self.refuse(format!(
+                "the module was saved in version {version} of the format, and this release reads \
+                 version {VERSION}"
+            )));
+        }
         let tensors = self.tensors(tensor_count, &metadata)?;
         Ok(Gguf { path: self.source.path.clone(), metadata, tensors })
     }
@@ -100,6 +108,8 @@ impl Reader<'_> {
                 let why = format!("tensor {name:?} does not start at a multiple of {alignment}");
                 return Err(self.refuse(why));
             }
+            let restored = stand_ins::restore(name, sizes, metadata);
+            let (name, sizes) = restored.map_err(|why| self.refuse(why))?;
             let is_bool = encoding == Encoding::I8 && bools.contains(name.as_str());
             let encoding = if is_bool { Encoding::Bool } else { encoding };
             let offset = data.saturating_add(offset);

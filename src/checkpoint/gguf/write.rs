@@ -1,15 +1,11 @@
 //! Encodes the header of a GGUF file, version 3.
 
 use super::{
-    ALIAS_PREFIX, BOOL_TENSORS_KEY, MAGIC, MAX_ELEMENTS, MAX_KEYS, MAX_NAME_BYTES, MAX_NESTING,
-    MAX_RANK, MAX_STRING_BYTES, MAX_TENSORS,
+    ALIAS_PREFIX, BOOL_TENSORS_KEY, GGML_MAX_RANK, GGML_NAME_BYTES, MAGIC, MAX_ELEMENTS, MAX_KEYS,
+    MAX_NAME_BYTES, MAX_NESTING, MAX_RANK, MAX_STRING_BYTES, MAX_TENSORS, VERSION_KEY, stand_ins,
 };
 use crate::DType;
 use crate::checkpoint::{Array, Entry, Metadata, Value};
-
-/// ggml's own reader takes names shorter than this, and at most `GGML_MAX_RANK` dimensions.
-const GGML_NAME_BYTES: usize = 64;
-const GGML_MAX_RANK: usize = 4;
 
 /// Everything that comes before the data of `entries`, and the alignment of that data.
 ///
@@ -27,8 +23,15 @@ pub fn header(metadata: &Metadata, entries: &[Entry]) -> Result<(Vec<u8>, usize)
             own.insert(format!("{ALIAS_PREFIX}{alias}"), name.as_str());
         }
     }
+    // A reader must know to undo stand-ins, so only a file with our version has them.
+    let has_version = metadata.value(VERSION_KEY).is_some();
+    let labels =
+        Vec::from_iter(entries.iter().enumerate().map(|(index, entry)| match has_version {
+            true => stand_ins::replace(entry, index, &mut own),
+            false => (entry.name.clone(), entry.sizes.clone()),
+        }));
     // These describe the file that the metadata was taken from.
-    let stale = [BOOL_TENSORS_KEY, ALIAS_PREFIX, "split."];
+    let stale = [BOOL_TENSORS_KEY, ALIAS_PREFIX, stand_ins::PREFIX, "split."];
     let kept = metadata.iter().filter(|(key, _)| !stale.iter().any(|old| key.starts_with(old)));
     let keys: Vec<_> = kept.chain(own.iter()).collect();
 
@@ -41,7 +44,7 @@ pub fn header(metadata: &Metadata, entries: &[Entry]) -> Result<(Vec<u8>, usize)
         out.value(value).map_err(|why| format!("{why} (in key {key:?})"))?;
     }
     let mut offset = 0;
-    for entry @ Entry { name, dtype, sizes, .. } in entries {
+    for (entry, (name, sizes)) in entries.iter().zip(&labels) {
         if name.len() >= GGML_NAME_BYTES {
             log::warn!(
                 "ggml's reader will refuse this file: the name {name:?} has 64 bytes or more"
@@ -56,7 +59,7 @@ pub fn header(metadata: &Metadata, entries: &[Entry]) -> Result<(Vec<u8>, usize)
         out.string(name, MAX_NAME_BYTES)?;
         out.u32(sizes.len() as u32);
         sizes.iter().rev().for_each(|&size| out.u64(size));
-        out.u32(dtype.ggml_id());
+        out.u32(entry.dtype.ggml_id());
         out.u64(offset);
         offset += entry.nbytes().next_multiple_of(alignment);
     }

@@ -1,7 +1,7 @@
 //! Attention from ggml's own ops.
 
-use super::{Lowering, Shared};
-use crate::DType::{self, F16, F32, I32};
+use super::{LARGEST_GRID, Lowering, Shared};
+use crate::DType::{self, F16, F32, I32, Q8_0};
 use crate::Result;
 use crate::backend::{Arithmetic, Function, Handle};
 use crate::graph::program::{Edge, Step};
@@ -15,6 +15,8 @@ const ACCURATE_QUERIES: usize = 64;
 const ACCURATE_WIDTH: usize = 64;
 /// The widths that every GPU's flash kernel takes. A worker claims to take any, and then aborts.
 const COMMON_WIDTHS: [usize; 6] = [64, 80, 96, 112, 128, 256];
+/// The unequal widths of keys and values that Metal has a flash kernel for. It claims others too.
+const UNEQUAL_WIDTHS: [[usize; 2]; 4] = [[96, 64], [192, 128], [320, 256], [576, 512]];
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, step: &Step, options: Attention) -> Result<Option<Handle>> {
@@ -23,20 +25,35 @@ impl Lowering<'_> {
         let (keys, [batch, queries, heads, width]) =
             (x[1].layout.sizes[2], [0, 1, 2, 3].map(|dim| step.sizes[dim]));
         // A given mask may hold biases that F16, the type of the flash kernel's mask, would round.
-        let suits_flash = self.steps[x[1].step].dtype == F16 && mask.is_none() && alibi.is_none();
+        let dtype = self.steps[x[1].step].dtype;
+        let suits_flash = dtype != F32 && mask.is_none() && alibi.is_none();
         let accurate_on_cpu = queries >= ACCURATE_QUERIES && width.is_multiple_of(ACCURATE_WIDTH);
-        if self.on_cpu() && !(suits_flash && accurate_on_cpu) {
+        if self.on_cpu() && !(suits_flash && accurate_on_cpu && dtype == F16) {
+            return Ok(None);
+        }
+        if !self.on_any_cpu() && batch.max(heads) > LARGEST_GRID {
             return Ok(None);
         }
         let sinks = sinks.map(|sinks| self.dense(sinks));
         let is_remote_cpu = self.graph.backend().is_remote_cpu();
-        let is_common = COMMON_WIDTHS.contains(&width) && x[1].layout.sizes[3] == width;
-        if suits_flash && (is_common || is_remote_cpu || !self.graph.backend().is_remote()) {
-            let [q, k] = [0, 1].map(|input| self.rows(&x[input]));
-            let v = if is_remote_cpu && !accurate_on_cpu {
-                self.widened(&x[2])?
-            } else {
-                self.rows(&x[2])
+        let key_width = x[1].layout.sizes[3];
+        let has_kernel = match self.graph.backend().is_remote() {
+            _ if self.on_any_cpu() => true,
+            true => key_width == width && COMMON_WIDTHS.contains(&width),
+            false => key_width == width || UNEQUAL_WIDTHS.contains(&[key_width, width]),
+        };
+        if suits_flash && has_kernel {
+            let q = self.rows(&x[0]);
+            let [k, v] = match dtype {
+                F16 if is_remote_cpu && !accurate_on_cpu => {
+                    [self.rows(&x[1]), self.widened(&x[2])?]
+                }
+                // A worker's GPU may convert them, in memory that ggml's RPC does not allow for.
+                Q8_0 if self.graph.backend().is_remote() && !is_remote_cpu => [1, 2].map(|input| {
+                    let floats = self.unquantized(&x[input]);
+                    self.graph.copy(floats, F16)
+                }),
+                _ => [1, 2].map(|input| self.rows(&x[input])),
             };
             let visible = bounds.map(|bounds| self.bounds_mask(bounds, keys, F16));
             if let Some(mixed) =
@@ -61,7 +78,8 @@ impl Lowering<'_> {
             }
             None => mask,
         };
-        let [q, k] = [0, 1].map(|input| self.matrices(&x[input]));
+        let q = self.matrices(&x[0]);
+        let k = if dtype == Q8_0 { self.unquantized(&x[1]) } else { self.matrices(&x[1]) };
         let mut scores = self.graph.matmul(k, q);
         if let Some(cap) = soft_cap {
             scores = self.graph.function(Function::Scale(scale / cap), scores);
@@ -75,10 +93,20 @@ impl Lowering<'_> {
             })?,
         };
         let weights = self.graph.masked_softmax(scores, mask, soft_cap.unwrap_or(scale), sinks);
-        let values = self.dense(&x[2].with(x[2].layout.transpose(2, 3)));
+        let values = if dtype == Q8_0 {
+            let floats = self.unquantized(&x[2]);
+            self.dense_from(floats, &Layout::dense(&x[2].layout.sizes).transpose(2, 3))
+        } else {
+            self.dense(&x[2].with(x[2].layout.transpose(2, 3)))
+        };
         let mixed = self.graph.matmul(values, weights);
         let by_query = Layout::dense(&[batch, heads, queries, width]).transpose(1, 2);
         Ok(Some(self.dense_from(mixed, &by_query)))
+    }
+
+    fn unquantized(&mut self, edge: &Edge) -> Handle {
+        let rows = self.rows(edge);
+        self.graph.copy(rows, F32)
     }
 
     /// The bias for scores of `sizes`.
@@ -113,8 +141,11 @@ impl Lowering<'_> {
 
     /// The additive mask `[batch or 1, 1, queries, keys]` for ranges of keys.
     fn bounds_mask(&mut self, bounds: &Edge, keys: usize, dtype: DType) -> Handle {
+        // CUDA's flash kernel reads a mask for each sequence, though it takes one for all.
+        let broadcasts = dtype == F32 || self.on_any_cpu();
+        let bounds = &if broadcasts { bounds.unrepeated(0..1) } else { bounds.clone() };
         self.share(Shared::Mask(bounds.clone(), keys, dtype), |this| {
-            let inputs = [this.input(&bounds.unrepeated(0..1))];
+            let inputs = [this.input(bounds)];
             let sizes = [inputs[0].1.sizes[0], 1, inputs[0].1.sizes[1], keys];
             let mask = this.kernel(dtype, &sizes, &inputs, move |_, x, out| {
                 kernels::bounds_mask(x[0], keys, dtype, out);

@@ -8,7 +8,8 @@ use super::host::Input;
 use crate::DType::F32;
 use crate::backend::Handle;
 use crate::graph::Op;
-use crate::graph::passes::fusion::{Norm, Product};
+use crate::graph::passes::conv::Conv;
+use crate::graph::passes::fusion::{Norm, Product, WeightedSum};
 use crate::graph::program::{Edge, Step};
 use crate::kernels::{self, matmul};
 use crate::layout::Layout;
@@ -59,6 +60,34 @@ impl Lowering<'_> {
         siblings.first().map_or(all, |first| self.value(first.step))
     }
 
+    pub(super) fn conv(&mut self, step: &Step, conv: Conv<'_>) -> Handle {
+        let Step { op: Op::Convolve(convolution), inputs: own, sizes, .. } = conv.step else {
+            unreachable!("not a convolution")
+        };
+        let mut inputs = vec![self.input(&own[0]), self.input(&own[1])];
+        let followers = [own.get(2), conv.scale, conv.shift, conv.residual].map(|edge| {
+            inputs.push(self.row(edge?));
+            Some(inputs.len() - 1)
+        });
+        let (convolution, sizes) = (convolution.clone(), sizes.clone());
+        let activation = conv.activation.and_then(matmul::activation);
+        self.kernel(F32, &step.sizes, &inputs, move |cpu, x, out| {
+            let [bias, scale, shift, residual] = followers.map(|at| Some(x[at?].dense()));
+            let args = kernels::ConvolveArgs {
+                convolution: &convolution,
+                x: x[0],
+                filters: x[1],
+                sizes: &sizes,
+                bias,
+                scale,
+                shift,
+                residual,
+                activation,
+            };
+            kernels::convolve(cpu, &args, cast_slice_mut(out))
+        })
+    }
+
     pub(super) fn norm(&mut self, step: &Step, norm: Norm<'_>) -> Handle {
         let Op::Normalize { centered, eps } = norm.step.op else { unreachable!("not a norm") };
         let mut inputs = vec![self.input(&norm.step.inputs[0]), self.row(norm.weight)];
@@ -70,12 +99,22 @@ impl Lowering<'_> {
         })
     }
 
+    pub(super) fn weighted_sum(&mut self, step: &Step, sum: &WeightedSum<'_>) -> Handle {
+        let edges = sum.factors.iter().chain(sum.residual);
+        let inputs: Vec<_> = edges.map(|edge| self.input(edge)).collect();
+        self.kernel(F32, &step.sizes, &inputs, |cpu, x, out| {
+            let residual = x.get(2).map(|residual| residual.dense());
+            kernels::weighted_sum(cpu, [x[0], x[1]], residual, cast_slice_mut(out));
+            Ok(())
+        })
+    }
+
     pub(super) fn gate(&mut self, inputs: [&Edge; 2]) -> Handle {
         let [gate, up] = inputs.map(|edge| self.dense(edge));
         self.graph.swiglu(gate, up)
     }
 
-    /// The one row that `edge` repeats.
+    /// The one row that `edge` repeats, or the whole of a table.
     fn row(&mut self, edge: &Edge) -> Input {
         (self.value(edge.step), edge.layout.without_repeats())
     }

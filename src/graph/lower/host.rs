@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 
 use super::{Lowering, Shared};
 use crate::backend::{Handle, Kernel};
+use crate::graph::passes::conv::Conv;
 use crate::graph::program::{Edge, Step};
 use crate::graph::{Attention, MAX_INPUTS, Op, Rotation, Terms};
 use crate::kernels::{self, Alibi, AttentionArgs, Cpu, Known, ScanArgs, View};
@@ -26,6 +27,22 @@ impl Lowering<'_> {
         let mut inputs: Vec<Input> = step.inputs.iter().map(|edge| self.input(edge)).collect();
         match &step.op {
             &Op::Scatter { dim, add } => return Ok(self.host_scatter(step, dim, add, &inputs)),
+            Op::Convolve(_) => return Ok(self.conv(step, Conv::alone(step))),
+            Op::FilterGradient(convolution) => {
+                let (convolution, sizes) = (convolution.clone(), step.sizes.clone());
+                return Ok(self.kernel(step.dtype, &step.sizes, &inputs, move |cpu, x, out| {
+                    kernels::filter_gradient(
+                        cpu,
+                        &convolution,
+                        [x[0], x[1]],
+                        &sizes,
+                        cast_slice_mut(out),
+                    )
+                }));
+            }
+            Op::CausalConv { .. } => return Ok(self.host_causal_conv(step, None)),
+            // The others are there only for their gradients.
+            Op::Copy => inputs.truncate(1),
             Op::Rope(rotation) => inputs[1] = self.rope_table(&step.inputs[1], rotation),
             _ => {}
         }
@@ -88,8 +105,8 @@ impl Lowering<'_> {
         let (dtype, sizes) = (step.dtype, step.sizes.clone());
         let (sources, kernel) = self.with_views(
             &inputs[1..],
-            Box::new(move |_: Cpu<'_>, x: &[View<'_>], out: &mut [u8]| {
-                kernels::scatter([x[0], x[1]], dim, add, (dtype, &sizes), out)
+            Box::new(move |cpu: Cpu<'_>, x: &[View<'_>], out: &mut [u8]| {
+                kernels::scatter(cpu, [x[0], x[1]], dim, add, (dtype, &sizes), out)
             }),
         );
         self.graph.custom_in_place(target, &sources, kernel)
@@ -122,14 +139,18 @@ fn run(
         Op::Arange => kernels::arange(dtype, [x[0].dense()[0], x[0].dense()[1]], out),
         Op::Random { normal } => kernels::random(cpu, x[0].dense()[0], normal, cast_slice_mut(out)),
         Op::Copy => kernels::copy(cpu, x[0], dtype, out)?,
-        Op::Unview(ref target) => kernels::unview(x[0], target, cast_slice_mut(out)),
+        Op::Unview(ref target) => kernels::unview(cpu, x[0], target, cast_slice_mut(out)),
         Op::Unary(op) => kernels::unary(cpu, op, x[0], out),
         Op::Binary(op) => kernels::binary(cpu, op, [x[0], x[1]], out)?,
         Op::Compare(op) => kernels::compare(cpu, op, [x[0], x[1]], out),
         Op::Where => kernels::select(cpu, [x[0], x[1], x[2]], out),
         Op::Reduce(op) => kernels::reduce(cpu, op, x[0], out),
+        Op::Custom(ref custom) => custom.run(cpu, x, out)?,
         Op::CumSum => kernels::cumsum(cpu, x[0], out),
         Op::Pool(pooling, ref windows) => kernels::pool(cpu, pooling, **windows, x[0], out),
+        Op::Resample { adjoint } => {
+            kernels::resample(cpu, [x[0], x[1], x[2]], adjoint, cast_slice_mut(out))
+        }
         Op::Softmax { log } => kernels::softmax(cpu, x[0], log, cast_slice_mut(out)),
         Op::Normalize { centered, eps } => {
             kernels::normalize(cpu, x[0], centered, eps, None, cast_slice_mut(out))
@@ -139,10 +160,6 @@ fn run(
         }
         Op::Gather { dim } => kernels::gather(cpu, [x[0], x[1]], dim, dtype, out)?,
         Op::Concat { dim } => kernels::concat(cpu, x, dim, out),
-        Op::Convolve => {
-            let bias = x.get(2).map(|bias| bias.dense());
-            kernels::convolve(cpu, [x[0], x[1]], bias, cast_slice_mut(out))?;
-        }
         Op::MatMul if dtype == DType::I64 => {
             kernels::integer_matmul(cpu, [x[0], x[1]], cast_slice_mut(out))
         }
@@ -176,10 +193,6 @@ fn run(
             };
             kernels::attention(cpu, &args, cast_slice_mut(out))?;
         }
-        Op::CausalConv { biased } => {
-            let bias = biased.then(|| x[3].dense());
-            kernels::causal_conv(cpu, [x[0], x[2]], x[1].dense(), bias, cast_slice_mut(out))?;
-        }
         Op::ScanGradients { recurrence, of_state } => {
             let known = if of_state { Known::LastState(x[6]) } else { Known::Results(x[6]) };
             kernels::scan_gradients(
@@ -189,7 +202,18 @@ fn run(
                 cast_slice_mut(out),
             )?;
         }
-        Op::Stored | Op::Zeros | Op::Scatter { .. } | Op::ScanState(_) | Op::Scan(_) => {
+        Op::Rnn(recurrent) => kernels::rnn(cpu, recurrent, x, cast_slice_mut(out))?,
+        Op::RnnGradients(recurrent) => {
+            kernels::rnn_gradients(cpu, recurrent, x, cast_slice_mut(out))?
+        }
+        Op::Stored
+        | Op::Zeros
+        | Op::Scatter { .. }
+        | Op::Convolve(_)
+        | Op::FilterGradient(_)
+        | Op::CausalConv { .. }
+        | Op::ScanState(_)
+        | Op::Scan(_) => {
             unreachable!("{op:?} is lowered elsewhere")
         }
     }

@@ -20,8 +20,33 @@ pub(super) fn label(steps: &[Step], step: &Step, role: &Role<'_>) -> String {
             label.extend(followers.into_iter().flatten().map(|follower| format!(" + {follower}")));
             label
         }
+        (Role::Conv(conv), _) => {
+            let Step { op, inputs, .. } = conv.step;
+            let mut label = format!(
+                "{} {:?} by {}",
+                op.describe(),
+                inputs[0].layout.sizes,
+                operand(&inputs[1])
+            );
+            let followers = [
+                inputs.get(2).map(|_| "bias".into()),
+                conv.scale.map(|_| "scale".into()),
+                conv.shift.map(|_| "shift".into()),
+                conv.residual.map(|_| "residual".into()),
+                conv.activation.map(|op| Op::Unary(op).kernel_name()),
+            ];
+            label.extend(followers.into_iter().flatten().map(|follower| format!(" + {follower}")));
+            label
+        }
         (Role::Chain(members), _) => format!("{} elementwise ops {:?}", members.len(), step.sizes),
+        (Role::CausalConv(conv, _), op) => {
+            format!("{} {:?} + {}", conv.op.describe(), step.sizes, op.kernel_name())
+        }
         (Role::Gate(_), _) => format!("silu {:?} + gate", step.sizes),
+        (Role::WeightedSum(sum), _) => {
+            let residual = if sum.residual.is_some() { " + residual" } else { "" };
+            format!("weighted sum {:?}{residual}", sum.factors[0].layout.sizes)
+        }
         (Role::Norm(_), _) => format!("normalize {:?} + affine", step.sizes),
         (_, Op::MatMul | Op::ExpertMatMul) => {
             format!("matmul {:?} by {}", step.inputs[0].layout.sizes, operand(&step.inputs[1]))

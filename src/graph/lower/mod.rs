@@ -17,12 +17,15 @@ use std::convert::Infallible;
 use rustc_hash::FxHashMap;
 
 use super::passes::fusion::{self, Role};
-use super::passes::{gate, trim};
+use super::passes::{early, gate, trim};
 use super::program::{Edge, Step};
 use super::{Op, Rotation};
 use crate::backend::{Graph, Handle, Kernels, Repacking, Scheduler};
-use crate::cpu::{Isa, Level};
+use crate::cpu::Isa;
 use crate::{DType, Result};
+
+/// CUDA's softmax and norms take no more than this in each of the two outer dimensions.
+const LARGEST_GRID: usize = 65_535;
 
 /// How a graph connects to the nodes of a program with the same steps.
 pub(super) struct Wiring {
@@ -73,8 +76,7 @@ struct Lowering<'a> {
 pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wiring)> {
     let (steps, graph) = (&*trim::trim(steps), scheduler.new_graph());
     let kernels = scheduler.backends()[graph.cpu()].kernels();
-    let isa = Isa::new(Level::Avx2).filter(|_| kernels == Kernels::Avx2).unwrap_or_else(Isa::best);
-    let plain_ggml = kernels == Kernels::Ggml || isa == Isa::PORTABLE;
+    let (isa, plain_ggml) = (kernels.isa(), kernels == Kernels::Ggml);
     let values = vec![None; steps.len()];
     let mut lowering = Lowering {
         steps,
@@ -97,6 +99,7 @@ pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wir
         false => fusion::roles(steps, cpu, isa),
     };
     gate::find(steps, |device| plain_ggml || device != cpu, &mut roles);
+    let early = early::find(steps, cpu);
     for (at, step) in steps.iter().enumerate().filter(|(_, step)| step.op != Op::Stored) {
         lowering.graph.device = step.device;
         let role = &roles[at];
@@ -104,10 +107,17 @@ pub(super) fn lower(steps: &[Step], scheduler: &Scheduler) -> Result<(Graph, Wir
             Role::Alone => lowering.compute(at)?,
             Role::Swallowed => continue,
             Role::Product(product) => lowering.product(step, product),
+            Role::Conv(conv) => lowering.conv(step, *conv),
             Role::Chain(members) => lowering.chain(step, members),
+            Role::CausalConv(conv, op) => lowering.host_causal_conv(conv, Some(*op)),
             Role::Gate(inputs) => lowering.gate(*inputs),
+            Role::WeightedSum(sum) => lowering.weighted_sum(step, sum),
             Role::Norm(norm) => lowering.norm(step, *norm),
         });
+        if early.contains(&at) {
+            let value = lowering.value(at);
+            lowering.graph.run_early(value);
+        }
         if scheduler.timings.is_some() {
             lowering.graph.label(&label::label(steps, step, role));
         }

@@ -4,14 +4,18 @@
 //! that ggml has, since a trip to the CPU costs more than the differences in NaN and in ties.
 
 use super::host::Input;
-use super::{Lowering, Shared, Slot};
-use crate::DType::{BF16, F16, F32};
+use super::{LARGEST_GRID, Lowering, Shared, Slot};
+use crate::DType::{BF16, F16, F32, Q8_0};
 use crate::Result;
 use crate::backend::{Arithmetic, Function, Graph, Handle};
 use crate::graph::program::{Edge, Step};
 use crate::graph::{Binary, Op, Reduction, Rotation, Unary};
 use crate::kernels::{Cpu, View, matmul};
 use crate::layout::{Layout, coalesce};
+
+/// From this many tokens on, Metal's expert product has a kernel only for some numbers of experts.
+const MANY_TOKENS: usize = 32;
+const USUAL_EXPERTS: [usize; 9] = [1, 2, 4, 5, 6, 8, 10, 16, 22];
 
 impl Edge {
     pub(super) fn with(&self, layout: Layout) -> Self {
@@ -62,6 +66,9 @@ impl Lowering<'_> {
                 parts.into_iter().reduce(|a, b| self.graph.concat(a, b, step.sizes.len() - 1 - dim))
             }
             Op::MatMul if is_f32 => Some(self.matmul(&x[0], &x[1])),
+            Op::ExpertMatMul if !self.on_any_cpu() && is_unusual_routing(&x[2].layout.sizes) => {
+                Some(self.one_expert_at_a_time(step))
+            }
             Op::ExpertMatMul => {
                 let (rows, experts) = (self.dense(&x[0].unrepeated(1..2)), self.matrices(&x[1]));
                 let ids = self.indices(&x[2], Some(x[1].layout.sizes[0]));
@@ -95,8 +102,24 @@ impl Lowering<'_> {
     }
 
     fn function(&mut self, function: Function, x: &Edge) -> Handle {
-        let x = self.dense(x);
-        self.graph.function(function, x)
+        let (sizes, mut dense) = (&x.layout.sizes, self.dense(x));
+        if let [outer @ .., _, width] = &sizes[..]
+            && !self.on_any_cpu()
+            && outer.iter().product::<usize>() > LARGEST_GRID
+        {
+            dense = self.reshaped(dense, &[x.layout.numel() / width, *width]);
+        }
+        self.graph.function(function, dense)
+    }
+
+    /// An expert product in which each choice of a token counts as a token of its own.
+    fn one_expert_at_a_time(&mut self, step: &Step) -> Handle {
+        let [x, experts, ids] = [0, 1, 2].map(|input| &step.inputs[input]);
+        let (choices, rows) = (ids.layout.numel(), self.dense(x));
+        let rows = self.reshaped(rows, &[choices, 1, x.layout.numel() / choices]);
+        let ids = self.indices(ids, Some(experts.layout.sizes[0]));
+        let (ids, experts) = (self.reshaped(ids, &[choices, 1]), self.matrices(experts));
+        self.graph.expert_matmul(experts, rows, ids)
     }
 
     /// `x * sigmoid(a * x + b * x^3)`.
@@ -230,8 +253,14 @@ impl Lowering<'_> {
         let rank = step.sizes.len();
         let whole_rows =
             (0..rank).all(|other| other == dim || step.sizes[other] == index.layout.sizes[other]);
-        let fits = matches!(step.dtype, F32 | F16 | BF16) && dim + 2 == rank && rank <= 4;
+        let fits = matches!(step.dtype, F32 | F16 | BF16 | Q8_0) && dim + 2 == rank && rank <= 4;
         if !(fits && whole_rows && index.repeats_along(dim + 1)) {
+            return None;
+        }
+        // Not every GPU can copy blocks, though a worker claims to.
+        let is_copied = !step.in_place || self.steps[base.step].device != self.graph.device;
+        let may_abort = self.graph.backend().is_remote() && !self.on_any_cpu();
+        if step.dtype == Q8_0 && is_copied && may_abort {
             return None;
         }
         let mut target = self.dense(base);
@@ -246,6 +275,11 @@ impl Lowering<'_> {
         let indices = self.indices(&index, Some(step.sizes[dim]));
         self.graph.set_rows(target, rows, indices)
     }
+}
+
+/// For ids of these sizes.
+fn is_unusual_routing(sizes: &[usize]) -> bool {
+    matches!(sizes, [tokens, used] if *tokens >= MANY_TOKENS && !USUAL_EXPERTS.contains(used))
 }
 
 fn function(op: Unary, on_device: bool) -> Option<Function> {

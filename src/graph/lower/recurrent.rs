@@ -1,4 +1,4 @@
-//! Scans, and the causal convolution as ggml's own ops.
+//! Scans, and the causal convolution.
 
 use std::sync::{Arc, Mutex};
 
@@ -7,9 +7,9 @@ use bytemuck::cast_slice_mut;
 use super::Lowering;
 use super::host::Input;
 use crate::DType::{F32, I32};
-use crate::backend::{Arithmetic, Handle, lock};
+use crate::backend::{Arithmetic, Function, Graph, Handle, lock};
 use crate::graph::program::{Edge, Step};
-use crate::graph::{Op, Recurrence};
+use crate::graph::{Op, Recurrence, Unary};
 use crate::kernels::{self, ScanArgs};
 use crate::layout::Layout;
 use crate::{Error, Result};
@@ -139,7 +139,58 @@ impl Lowering<'_> {
                 let sequences = self.graph.constant(I32, &[batch], &sequences)?;
                 self.graph.ssm_scan(state, values, [dt, a], [b, c], sequences)
             }
+            _ if tokens == 1 && !self.on_cpu() => Some(self.scan_of_one_token(recurrence, x)),
             _ => None,
+        })
+    }
+
+    /// A decoding step of any sizes from plain ops, so that the state never leaves its device.
+    fn scan_of_one_token(&mut self, recurrence: Recurrence, x: &[Edge]) -> Handle {
+        let sizes = &x[5].layout.sizes;
+        let [batch, heads, value_dim, key_dim] = [0, 1, 2, 3].map(|dim| sizes[dim]);
+        let mut take = |input: usize, layout: Layout, rows, columns| {
+            let dense = self.dense(&x[input].with(layout));
+            self.reshaped(dense, &[batch, heads, rows, columns])
+        };
+        let repeats = heads / x[1].layout.sizes[2];
+        let [q, k] = [0, 1].map(|at| take(at, x[at].layout.insert(3, repeats), 1, key_dim));
+        let [v, decay, rate] = [(2, value_dim), (3, 1), (4, 1)]
+            .map(|(at, rows)| take(at, x[at].layout.clone(), rows, 1));
+        let (before, graph) = (self.dense(&x[5]), &mut self.graph);
+        let read = |graph: &mut Graph, state, key| {
+            let terms = graph.arithmetic(Arithmetic::Mul, state, key);
+            graph.function(Function::Sum, terms)
+        };
+
+        let is_delta = recurrence == Recurrence::GatedDelta;
+        let rate = if is_delta { rate } else { graph.function(Function::Softplus, rate) };
+        let decay = if is_delta { decay } else { graph.arithmetic(Arithmetic::Mul, decay, rate) };
+        let decay = graph.function(Function::Exp, decay);
+        let decayed = graph.arithmetic(Arithmetic::Mul, before, decay);
+        let known = is_delta.then(|| read(graph, decayed, k));
+        let written = known.map_or(v, |known| graph.arithmetic(Arithmetic::Sub, v, known));
+        let written = graph.arithmetic(Arithmetic::Mul, written, rate);
+        let written = graph.repeat(written, sizes);
+        let update = graph.arithmetic(Arithmetic::Mul, written, k);
+        let after = graph.arithmetic(Arithmetic::Add, decayed, update);
+        let mut y = read(graph, after, q);
+        if is_delta {
+            y = graph.function(Function::Scale((key_dim as f32).sqrt().recip()), y);
+        }
+        let y = self.reshaped(y, &[x[2].layout.numel()]);
+        let after = self.reshaped(after, &[x[5].layout.numel()]);
+        self.graph.concat(y, after, 0)
+    }
+
+    /// The convolution `step` on the CPU, and then `activation`.
+    pub(super) fn host_causal_conv(&mut self, step: &Step, activation: Option<Unary>) -> Handle {
+        let inputs: Vec<Input> = step.inputs.iter().map(|edge| self.input(edge)).collect();
+        let biased = step.op == Op::CausalConv { biased: true };
+        let activation = activation.and_then(kernels::matmul::activation);
+        self.kernel(F32, &step.sizes, &inputs, move |cpu, x, out| {
+            let (weight, bias) = (x[1].dense(), biased.then(|| x[3].dense()));
+            kernels::causal_conv(cpu, [x[0], x[2]], weight, bias, activation, cast_slice_mut(out));
+            Ok(())
         })
     }
 

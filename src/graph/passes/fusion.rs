@@ -5,11 +5,12 @@
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
+use super::conv::Conv;
 use crate::DType;
 use crate::cpu::Isa;
 use crate::graph::program::{Edge, Step};
 use crate::graph::{Binary, Op, Unary};
-use crate::kernels::matmul;
+use crate::kernels::{Reduction, matmul};
 
 /// With their biases, the input and the experts' ids, these fill a node's sources.
 const MOST_SIBLINGS: usize = 3;
@@ -22,7 +23,11 @@ pub(in crate::graph) enum Role<'a> {
     Product(Box<Product<'a>>),
     /// Elementwise steps in order, ending with this one.
     Chain(Vec<usize>),
+    Conv(Conv<'a>),
     Norm(Norm<'a>),
+    WeightedSum(Box<WeightedSum<'a>>),
+    /// A causal convolution and its activation.
+    CausalConv(&'a Step, Unary),
     /// The SiLU of the first times the second, as one of ggml's ops.
     Gate([&'a Edge; 2]),
 }
@@ -42,6 +47,7 @@ pub(in crate::graph) struct Product<'a> {
 #[derive(Clone, Copy)]
 pub(in crate::graph) struct Projection<'a> {
     pub weight: &'a Edge,
+    /// One row that repeats, or with experts a table that has a row for each.
     pub bias: Option<&'a Edge>,
     /// The step whose value is the product plus the bias.
     pub step: usize,
@@ -55,10 +61,17 @@ pub(in crate::graph) struct Norm<'a> {
     pub bias: Option<&'a Edge>,
 }
 
-type Swallowed = SmallVec<[usize; 8]>;
+/// The sum along the middle of a product, one of whose factors repeats along the rows.
+pub(in crate::graph) struct WeightedSum<'a> {
+    /// The values and their weights, both as `[outer, len, width]`.
+    pub factors: [Edge; 2],
+    pub residual: Option<&'a Edge>,
+}
 
-struct Matcher<'a> {
-    steps: &'a [Step],
+pub(super) type Swallowed = SmallVec<[usize; 8]>;
+
+pub(super) struct Matcher<'a> {
+    pub steps: &'a [Step],
     cpu: usize,
     isa: Isa,
 }
@@ -74,8 +87,14 @@ pub(in crate::graph) fn roles(steps: &[Step], cpu: usize, isa: Isa) -> Vec<Role<
         }
         let (role, swallowed) = if let Some((product, swallowed)) = matcher.with_residual(at) {
             (Role::Product(Box::new(product)), swallowed)
+        } else if let Some((conv, swallowed)) = matcher.conv(at) {
+            (Role::Conv(conv), swallowed)
         } else if let Some((norm, swallowed)) = matcher.norm(at) {
             (Role::Norm(norm), swallowed)
+        } else if let Some((sum, swallowed)) = matcher.weighted_sum(at) {
+            (Role::WeightedSum(Box::new(sum)), swallowed)
+        } else if let Some((conv, op)) = matcher.activated_conv(at) {
+            (Role::CausalConv(&steps[conv], op), smallvec![conv])
         } else {
             continue;
         };
@@ -93,7 +112,7 @@ impl<'a> Matcher<'a> {
     }
 
     /// The step behind `edge`, if it may be swallowed by the step that has the edge.
-    fn private(&self, edge: &Edge) -> Option<usize> {
+    pub(super) fn private(&self, edge: &Edge) -> Option<usize> {
         let step = &self.steps[edge.step];
         let whole = edge.layout.is_contiguous() && edge.layout.numel() == step.numel();
         (whole && step.uses == 1 && step.kept_on.is_none() && self.is_ours(edge.step))
@@ -101,7 +120,11 @@ impl<'a> Matcher<'a> {
     }
 
     /// The operands of the commutative `op` at `at`, in each order whose first is private.
-    fn operands(&self, at: usize, op: Binary) -> impl Iterator<Item = (usize, &'a Edge)> {
+    pub(super) fn operands(
+        &self,
+        at: usize,
+        op: Binary,
+    ) -> impl Iterator<Item = (usize, &'a Edge)> {
         let step = &self.steps[at];
         let orders = if step.op == Op::Binary(op) { 0..2 } else { 0..0 };
         orders
@@ -128,15 +151,41 @@ impl<'a> Matcher<'a> {
             gated: false,
             residual: None,
         };
-        matmul::supports(self.isa, self.steps[inputs[1].step].dtype)
+        let rows = &product.x.layout.sizes[..product.x.layout.rank() - 1];
+        let tokens = if product.experts.is_some() { rows[0] } else { rows.iter().product() };
+        matmul::suits(self.isa, self.steps[inputs[1].step].dtype, tokens)
             .then(|| (product, Swallowed::new()))
+    }
+
+    /// The F32 table, if `rows` are private and are those that `ids` choose from it.
+    fn table(&self, rows: &Edge, ids: &Edge) -> Option<&'a Edge> {
+        let Step { op: Op::Gather { dim: 0 }, inputs, sizes, .. } =
+            &self.steps[self.private(rows)?]
+        else {
+            return None;
+        };
+        let (table, index) = (&inputs[0], &inputs[1]);
+        let in_a_column = ids.layout.reshape(&[ids.layout.numel(), 1])?.broadcast(sizes)?;
+        let are_the_ids = index.step == ids.step
+            && index.layout.offset == ids.layout.offset
+            && index.layout.dims().zip(in_a_column.dims()).all(|(a, b)| a.0 == 1 || a == b);
+        let is_plain = self.steps[table.step].dtype == DType::F32 && table.layout.is_contiguous();
+        (are_the_ids && is_plain && table.layout.sizes[1..] == sizes[1..]).then_some(table)
     }
 
     fn with_bias(&self, at: usize) -> Option<(Product<'a>, Swallowed)> {
         let biased = self.operands(at, Binary::Add).find_map(|(inner, bias)| {
-            let (mut product, _) = self.plain(inner).filter(|_| self.is_row_of(bias, inner))?;
+            let (mut product, _) = self.plain(inner)?;
+            let matrices = &product.projections[0].weight.layout.sizes;
+            let fits = |table: &&Edge| table.layout.sizes[..] == matrices[..2];
+            let (bias, swallowed) =
+                match product.experts.and_then(|ids| self.table(bias, ids)).filter(fits) {
+                    Some(table) => (table, smallvec![inner, bias.step]),
+                    None if self.is_row_of(bias, inner) => (bias, smallvec![inner]),
+                    None => return None,
+                };
             (product.projections[0].bias, product.projections[0].step) = (Some(bias), at);
-            Some((product, smallvec![inner]))
+            Some((product, swallowed))
         });
         biased.or_else(|| self.plain(at))
     }
@@ -177,6 +226,45 @@ impl<'a> Matcher<'a> {
             swallowed.push(inner);
             Some((Product { residual: Some(residual), ..product }, swallowed))
         })
+    }
+
+    fn weighted_sum(&self, at: usize) -> Option<(WeightedSum<'a>, Swallowed)> {
+        // Longer sums lose precision in this order, and shorter rows fill no vector.
+        const MOST_TERMS: usize = 128;
+        const LEAST_WIDTH: usize = 16;
+        let plain = |at: usize| {
+            let Step { op: Op::Reduce(Reduction::Sum), inputs, .. } = &self.steps[at] else {
+                return None;
+            };
+            let (inner, sizes) = (self.private(&inputs[0])?, &inputs[0].layout.sizes);
+            let Step { op: Op::Binary(Binary::Mul), inputs: factors, .. } = &self.steps[inner]
+            else {
+                return None;
+            };
+            let [a, b] = [0, 1].map(|side| {
+                let layout = factors[side].layout.reshape(sizes)?;
+                Some(Edge { step: factors[side].step, layout })
+            });
+            let mut factors = [a?, b?];
+            factors.sort_by_key(|edge| edge.layout.strides[2] == 0);
+            let strides = factors.each_ref().map(|edge| edge.layout.strides[2]);
+            (strides == [1, 0] && sizes[1] <= MOST_TERMS && sizes[2] >= LEAST_WIDTH)
+                .then_some((factors, inner))
+        };
+        let with_residual = self.operands(at, Binary::Add).find_map(|(sum, residual)| {
+            let (factors, inner) = plain(sum).filter(|_| residual.layout.is_contiguous())?;
+            Some((WeightedSum { factors, residual: Some(residual) }, smallvec![sum, inner]))
+        });
+        with_residual.or_else(|| {
+            plain(at)
+                .map(|(factors, inner)| (WeightedSum { factors, residual: None }, smallvec![inner]))
+        })
+    }
+
+    fn activated_conv(&self, at: usize) -> Option<(usize, Unary)> {
+        let Op::Unary(op) = self.steps[at].op else { return None };
+        let conv = matmul::activation(op).and(self.private(&self.steps[at].inputs[0]))?;
+        matches!(self.steps[conv].op, Op::CausalConv { .. }).then_some((conv, op))
     }
 
     fn norm(&self, at: usize) -> Option<(Norm<'a>, Swallowed)> {

@@ -6,17 +6,15 @@ use std::ops::Range;
 use super::{BLOCK, Job, Query};
 use crate::Result;
 use crate::cpu::Workers;
-use crate::kernels::simd::tiles::{Dots, Product, Rows, widen};
-use crate::kernels::simd::{Disjoint, Element, Scratch, Simd, prefetch_bytes, try_for_each};
+use crate::kernels::simd::tiles::Rows;
+use crate::kernels::simd::{Disjoint, Scratch, Simd, try_for_each};
 
 /// A cache is not split into runs shorter than this.
 const SHORTEST_RUN: usize = 2 * BLOCK;
-/// The keys and values that are fetched before they are needed.
-const AHEAD: usize = 32;
 /// Less work than this, in multiply-adds, is not worth another thread.
 const SMALL_JOB: usize = 1 << 12;
 
-pub(super) fn attend<S: Simd, E: Element>(
+pub(super) fn attend<S: Simd>(
     simd: S,
     workers: &Workers,
     job: &Job<'_>,
@@ -41,7 +39,7 @@ pub(super) fn attend<S: Simd, E: Element>(
         let each = if small { groups } else { groups.div_ceil(16 * threads) };
         return try_for_each(workers, groups.div_ceil(each), &|task| {
             let mut mine = (task * each..groups.min((task + 1) * each)).map(first_of);
-            mine.try_for_each(|first| whole::<S, E>(simd, job, first, result(first)))
+            mine.try_for_each(|first| whole(simd, job, first, result(first)))
         });
     }
     let len = job.group * state_len::<S>(job);
@@ -53,7 +51,7 @@ pub(super) fn attend<S: Simd, E: Element>(
         let edge = |run: usize| keys.start + keys.len() * run / runs;
         // SAFETY: each task has a state of its own.
         let state = unsafe { states.slice(task * len, len) };
-        scan::<S, E>(simd, job, first, edge(task % runs)..edge(task % runs + 1), state)
+        scan(simd, job, first, edge(task % runs)..edge(task % runs + 1), state)
     })?;
     for (group, states) in scratch.floats().chunks_exact(runs * len).enumerate() {
         merge::<S>(job, first_of(group), states, result(first_of(group)));
@@ -62,14 +60,9 @@ pub(super) fn attend<S: Simd, E: Element>(
 }
 
 /// Attends with the group of heads that starts at `first`, to all its keys.
-pub(super) fn whole<S: Simd, E: Element>(
-    simd: S,
-    job: &Job<'_>,
-    first: Query,
-    out: &mut [f32],
-) -> Result<()> {
+pub(super) fn whole<S: Simd>(simd: S, job: &Job<'_>, first: Query, out: &mut [f32]) -> Result<()> {
     let mut state = Scratch::new(job.group * state_len::<S>(job))?;
-    scan::<S, E>(simd, job, first, job.visible(first), state.floats())?;
+    scan(simd, job, first, job.visible(first), state.floats())?;
     merge::<S>(job, first, state.floats(), out);
     Ok(())
 }
@@ -81,26 +74,19 @@ fn state_len<S: Simd>(job: &Job<'_>) -> usize {
 }
 
 /// Computes the state of each head of a group for `keys`.
-fn scan<S: Simd, E: Element>(
+fn scan<S: Simd>(
     simd: S,
     job: &Job<'_>,
     first: Query,
     keys: Range<usize>,
     states: &mut [f32],
 ) -> Result<()> {
-    let [k, v] = job.keys_and_values::<E>(first);
-    for (cache, width) in [(k, job.dim), (v, job.value_dim)] {
-        keys.clone()
-            .take(AHEAD)
-            .for_each(|key| prefetch_bytes(cache.row(key, width).as_ptr(), width * size_of::<E>()));
-    }
+    let [k, v] = job.keys_and_values(first);
+    [k, v].iter().for_each(|head| head.prefetch(keys.clone()));
     let (rows, step) = (job.group, state_len::<S>(job));
-    let vectors = job.value_dim.div_ceil(S::LANES);
-    let width = vectors * S::LANES;
-    let lens =
-        [rows * job.dim, rows * BLOCK, if width == job.value_dim { 0 } else { BLOCK * width }];
+    let lens = [rows * job.dim, rows * BLOCK, k.scratch_len().max(v.scratch_len())];
     let mut scratch = Scratch::with_parts(&lens)?;
-    let [queries, scores, padded] = scratch.parts(lens);
+    let [queries, scores, decoded] = scratch.parts(lens);
     let head = |row| Query { head: first.head + row, ..first };
     for (row, scaled) in queries.chunks_exact_mut(job.dim).enumerate() {
         scaled.iter_mut().zip(job.query(head(row))).for_each(|(to, q)| *to = q * job.args.scale);
@@ -109,24 +95,13 @@ fn scan<S: Simd, E: Element>(
     states.chunks_exact_mut(step).for_each(|state| state[step - 1] = f32::MIN);
 
     for start in keys.clone().step_by(BLOCK) {
-        let count = BLOCK.min(keys.end - start);
-        let (a, b) = (Rows::new(queries, job.dim), k.skip(start));
-        Dots { a, b, rows, columns: count, depth: job.dim, ahead: AHEAD }
-            .write(simd, scores, BLOCK);
+        let block = start..keys.end.min(start + BLOCK);
+        k.score(simd, (Rows::new(queries, job.dim), rows), block.clone(), (scores, BLOCK), decoded);
         for (row, state) in states.chunks_exact_mut(step).enumerate() {
-            let scores = &mut scores[row * BLOCK..][..count.next_multiple_of(S::LANES)];
-            weigh(simd, job, head(row), start..start + count, scores, state);
+            let scores = &mut scores[row * BLOCK..][..block.len().next_multiple_of(S::LANES)];
+            weigh(simd, job, head(row), block.clone(), scores, state);
         }
-        let (a, b, depth) = (Rows::new(scores, BLOCK).matrix(), v.skip(start), count);
-        if padded.is_empty() {
-            Product { a, b, rows, depth, vectors, accumulate: true, ahead: AHEAD }
-                .write(simd, states, step);
-        } else {
-            widen(simd, b, [count, job.value_dim], padded, width);
-            let b = Rows::new(padded, width);
-            Product { a, b, rows, depth, vectors, accumulate: true, ahead: 0 }
-                .write(simd, states, step);
-        }
+        v.mix(simd, (Rows::new(scores, BLOCK), rows), block, (states, step), decoded);
     }
     Ok(())
 }

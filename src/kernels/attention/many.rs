@@ -8,13 +8,13 @@ use std::ops::Range;
 use super::{BLOCK, Job, Query, few};
 use crate::Result;
 use crate::cpu::Workers;
-use crate::kernels::simd::tiles::{PANEL_VECTORS, Product, Rows, transpose, widen};
-use crate::kernels::simd::{Disjoint, Element, MAX_LANES, Scratch, Simd, try_for_each};
+use crate::kernels::simd::tiles::{PANEL_VECTORS, Product, Rows, transpose};
+use crate::kernels::simd::{Disjoint, MAX_LANES, Scratch, Simd, prefetch_bytes, try_for_each};
 
 const MOST_ROWS_OF_TASK: usize = 192;
 const WIDEST_PANEL: usize = PANEL_VECTORS * MAX_LANES;
 
-pub(super) fn attend<S: Simd, E: Element>(
+pub(super) fn attend<S: Simd>(
     simd: S,
     workers: &Workers,
     job: &Job<'_>,
@@ -33,61 +33,59 @@ pub(super) fn attend<S: Simd, E: Element>(
             position: row / job.group,
         };
         let queries: Vec<Query> = (start..rows.min(start + each)).map(query).collect();
-        run_task::<S, E>(simd, job, &queries, out)
+        run_task(simd, job, &queries, out)
     })
 }
 
-fn run_task<S: Simd, E: Element>(
-    simd: S,
-    job: &Job<'_>,
-    queries: &[Query],
-    out: Disjoint<'_>,
-) -> Result<()> {
+fn run_task<S: Simd>(simd: S, job: &Job<'_>, queries: &[Query], out: Disjoint<'_>) -> Result<()> {
     let width = PANEL_VECTORS * S::LANES;
-    let [key_step, value_step] = [job.dim, job.value_dim].map(|len| len.next_multiple_of(S::LANES));
+    let [k, v] = job.keys_and_values(queries[0]);
+    for &query in queries {
+        prefetch_bytes(job.query(query).as_ptr(), size_of::<f32>() * job.dim);
+    }
     let panel_len = (job.dim + job.value_dim) * width;
     let all_panels = queries.len().div_ceil(width) * panel_len;
-    let lens = [all_panels, BLOCK * key_step, BLOCK * value_step, BLOCK * width];
+    let lens = [all_panels, BLOCK * k.step(), BLOCK * v.step(), BLOCK * width];
     let mut scratch = Scratch::with_parts(&lens)?;
     let [memory, keys, values, scores] = scratch.parts(lens);
     let mut panels: Vec<Panel<'_>> = (queries.chunks(width).zip(memory.chunks_mut(panel_len)))
         .map(|(queries, memory)| Panel::new(simd, job, queries, memory))
         .collect();
 
-    let [k, v] = job.keys_and_values::<E>(queries[0]);
     let all = union(panels.iter().map(|panel| panel.seen_by_any.clone()));
     for start in all.clone().step_by(BLOCK) {
         let end = all.end.min(start + BLOCK);
-        widen(simd, k.skip(start), [end - start, job.dim], keys, key_step);
-        widen(simd, v.skip(start), [end - start, job.value_dim], values, value_step);
+        let block = [k.decode(simd, start..end, keys), v.decode(simd, start..end, values)];
+        [k, v].iter().for_each(|head| head.prefetch(end..all.end));
         for panel in &mut panels {
+            if end == all.end {
+                panel
+                    .queries
+                    .iter()
+                    .for_each(|&at| out.prefetch(job.destination(at), job.value_dim));
+            }
             let seen = start.max(panel.seen_by_any.start)..end.min(panel.seen_by_any.end);
             if !seen.is_empty() {
-                let keys = Rows::new(keys, key_step).skip(seen.start - start);
-                let values = Rows::new(values, value_step).skip(seen.start - start);
-                panel.absorb(simd, job, seen, [keys, values], scores);
+                let rows = block.map(|rows| rows.skip(seen.start - start));
+                panel.absorb(simd, job, seen, rows, scores);
             }
         }
     }
 
-    for panel in &panels {
+    for panel in &mut panels {
+        let checks = panel.normalize(simd, job);
         let (sums, sizes) = (Rows::new(panel.sums, width), [job.value_dim, panel.queries.len()]);
-        transpose(simd, |row| sums.skip(row).data, sizes, values, value_step);
+        transpose(simd, |row| sums.skip(row).data, sizes, values, v.step());
         for (lane, &query) in panel.queries.iter().enumerate() {
             // SAFETY: each query belongs to one task.
             let out = unsafe { out.slice(job.destination(query), job.value_dim) };
-            let factor = job.normalizer(query.head, panel.highest[lane], panel.totals[lane]);
-            let mut any_nan = false;
-            for (to, sum) in out.iter_mut().zip(&values[lane * value_step..]) {
-                *to = sum * factor;
-                any_nan |= to.is_nan();
-            }
+            out.copy_from_slice(&values[lane * v.step()..][..job.value_dim]);
             // A weight of 0 does not hide NaN in a value that only other lanes see.
-            if any_nan && job.visible(query) != panel.seen_by_any {
+            if checks[lane].is_nan() && job.visible(query) != panel.seen_by_any {
                 let row = query.head % job.group;
                 let mut group = Scratch::new(job.group * job.value_dim)?;
                 let first = Query { head: query.head - row, ..query };
-                few::whole::<S, E>(simd, job, first, group.floats())?;
+                few::whole(simd, job, first, group.floats())?;
                 out.copy_from_slice(&group.floats()[row * job.value_dim..][..job.value_dim]);
             }
         }
@@ -121,7 +119,13 @@ impl<'a> Panel<'a> {
         let width = PANEL_VECTORS * S::LANES;
         let (columns, sums) = memory.split_at_mut(job.dim * width);
         transpose(simd, |lane| job.query(queries[lane]), [queries.len(), job.dim], columns, width);
-        columns.iter_mut().for_each(|value| *value *= job.args.scale);
+        simd.run(
+            #[inline(always)]
+            || {
+                let scale = job.args.scale;
+                columns.iter_mut().for_each(|value| *value *= scale);
+            },
+        );
         sums.fill(0.0);
         let mut visible = [const { 0..0 }; WIDEST_PANEL];
         visible.iter_mut().zip(queries).for_each(|(keys, &query)| *keys = job.visible(query));
@@ -157,6 +161,29 @@ impl<'a> Panel<'a> {
         let (a, b) = (values.transposed(), Rows::new(scores, width));
         Product { a, b, rows: job.value_dim, depth: count, vectors, accumulate: true, ahead: 0 }
             .write(simd, self.sums, width);
+    }
+
+    /// Turns the sums into means. Gives a value for each lane that is NaN if one of its means is.
+    fn normalize<S: Simd>(&mut self, simd: S, job: &Job<'_>) -> [f32; WIDEST_PANEL] {
+        let (mut factors, mut checks) = ([0.0; WIDEST_PANEL], [0.0; WIDEST_PANEL]);
+        for (lane, query) in self.queries.iter().enumerate() {
+            factors[lane] = job.normalizer(query.head, self.highest[lane], self.totals[lane]);
+        }
+        simd.run(
+            #[inline(always)]
+            || {
+                for lane in (0..self.queries.len()).step_by(S::LANES) {
+                    let (factor, mut check) = (simd.read(&factors[lane..]), simd.zero());
+                    for sums in self.sums.chunks_exact_mut(PANEL_VECTORS * S::LANES) {
+                        let means = simd.mul(simd.read(&sums[lane..]), factor);
+                        simd.write(&mut sums[lane..], means);
+                        check = simd.add(check, means);
+                    }
+                    simd.write(&mut checks[lane..], check);
+                }
+            },
+        );
+        checks
     }
 
     #[inline(always)]

@@ -1,5 +1,6 @@
 //! Scaled dot-product attention, summed in F32, one block of keys at a time.
 
+mod cache;
 mod few;
 mod many;
 #[cfg(test)]
@@ -7,13 +8,11 @@ mod tests;
 
 use std::ops::Range;
 
-use half::f16;
-
-use super::simd::tiles::Rows;
-use super::simd::{Disjoint, Element, Simd, with_simd};
+use self::cache::Head;
+use super::simd::{Disjoint, Simd, with_simd};
 use super::{Cpu, View};
+use crate::Result;
 use crate::cpu::Workers;
-use crate::{DType, Result};
 
 /// The keys that are scored before the running softmax is brought up to date.
 const BLOCK: usize = 64;
@@ -22,7 +21,7 @@ const BLOCK: usize = 64;
 pub(crate) struct AttentionArgs<'a> {
     /// F32 `[B, H, T, D]`.
     pub q: View<'a>,
-    /// F32 or F16 `[B, Hkv, S, D]`. Head `h` uses key head `h / (H / Hkv)`.
+    /// F32, F16 or Q8_0 `[B, Hkv, S, D]`. Head `h` uses key head `h / (H / Hkv)`.
     pub k: View<'a>,
     /// `[B, Hkv, S, Dv]`, of the dtype of `k`.
     pub v: View<'a>,
@@ -69,12 +68,7 @@ fn attend<S: Simd>(
     let job = &Job::new(args);
     assert_eq!(out.len(), job.batch * job.queries * job.heads * job.value_dim);
     let many = job.queries > 1 && job.queries * job.group >= S::LANES;
-    let run = match (args.k.dtype, many) {
-        (DType::F16, true) => many::attend::<S, f16>,
-        (DType::F16, false) => few::attend::<S, f16>,
-        (_, true) => many::attend::<S, f32>,
-        (_, false) => few::attend::<S, f32>,
-    };
+    let run = if many { many::attend::<S> } else { few::attend::<S> };
     run(simd, workers, job, Disjoint::new(out))
 }
 
@@ -113,20 +107,16 @@ impl<'a> Job<'a> {
         self.args.q.floats_at(&[query.batch, query.head, query.position], self.dim)
     }
 
-    fn keys_and_values<E: Element>(&self, query: Query) -> [Rows<'a, E>; 2] {
-        [self.args.k, self.args.v].map(|view| {
-            let first = view.start(&[query.batch, query.head / self.group]);
-            Rows::new(&view.elements()[first..], view.layout.strides[2])
-        })
+    fn keys_and_values(&self, query: Query) -> [Head<'a>; 2] {
+        [self.args.k, self.args.v].map(|view| Head::new(view, query.batch, query.head / self.group))
     }
 
     /// The keys that `query` sees.
     fn visible(&self, query: Query) -> Range<usize> {
         let Some(bounds) = self.args.bounds else { return 0..self.keys };
-        let [first, end] = [0, 1].map(|side| {
-            let bound: i32 = bounds.elements()[bounds.start(&[query.batch, query.position, side])];
-            (bound.max(0) as usize).min(self.keys)
-        });
+        let pair = &bounds.elements::<i32>()[bounds.start(&[query.batch, query.position])..];
+        let within = |bound: i32| (bound.max(0) as usize).min(self.keys);
+        let (first, end) = (within(pair[0]), within(pair[bounds.layout.strides[2]]));
         first..end.max(first)
     }
 

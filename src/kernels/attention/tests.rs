@@ -2,6 +2,7 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::*;
+use crate::DType;
 use crate::kernels::simd::Soft;
 use crate::kernels::simd::testing::{Operand, for_each_simd, rng};
 use crate::layout::Layout;
@@ -27,7 +28,9 @@ impl Case {
         let (batch, key_heads, group) = (pick(&[1, 1, 2]), pick(&[1, 2]), pick(&[1, 2, 3, 4, 7]));
         let (queries, keys) = (pick(&[1, 1, 2, 5, 17, 70]), pick(&[1, 3, 64, 67, 150, 401]));
         let (dim, value_dim) = (pick(&[1, 7, 16, 35, 64]), pick(&[1, 5, 16, 40, 64]));
-        let (heads, dtype) = (key_heads * group, [DType::F32, DType::F16][seed as usize % 2]);
+        let dtype = [DType::F32, DType::F16, DType::Q8_0, DType::F16][seed as usize % 4];
+        let [dim, value_dim] = [dim, value_dim].map(|len| len.next_multiple_of(dtype.block_size()));
+        let heads = key_heads * group;
         let mut case = Self {
             q: Operand::random(rng, DType::F32, &[batch, heads, queries, dim], true),
             k: Operand::random(rng, dtype, &[batch, key_heads, keys, dim], true),
@@ -61,7 +64,7 @@ impl Case {
             case.bounds = Some((bounds.collect(), Layout::dense(&[batch, queries, 2])));
         }
         for operand in [&mut case.k, &mut case.v] {
-            if rng.random_bool(0.25) {
+            if rng.random_bool(0.25) && !dtype.is_quantized() {
                 let at = operand.position(&[0, 0, rng.random_range(0..keys), 0]);
                 operand.values[at] = f32::NAN;
                 operand.encode();
@@ -139,7 +142,7 @@ fn check<S: Simd>(simd: S, workers: &Workers, case: &Case, expected: &[f64], see
 
 #[test]
 fn random_cases_match_f64_arithmetic() {
-    for seed in 0..150 {
+    for seed in 0..200 {
         let (case, workers) = (Case::random(seed), Workers::new(1 + seed as usize % 5));
         let expected = case.expected();
         check(Soft::<4>, &workers, &case, &expected, seed);

@@ -1,11 +1,12 @@
 //! Sorts the rows of `x` into groups that meet the same weights, and packs them.
 
+use super::formats::CHUNK_LEN;
 use super::{MatmulArgs, dim, int16, quantized, rounding};
 use crate::cpu::Workers;
 use crate::kernels::View;
 use crate::kernels::simd::tiles::transpose;
 use crate::kernels::simd::{Disjoint, IntSimd, MAX_LANES, Scratch, prefetch_bytes, share_out};
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 /// The tokens that are packed in one step.
 const SLAB: usize = MAX_LANES;
@@ -26,7 +27,7 @@ pub(super) struct Group {
 }
 
 /// How a token is packed: in chunks of `chunk_len` values, which take `chunk_floats` each.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Packing {
     depth: usize,
     chunk_len: usize,
@@ -34,17 +35,18 @@ pub(super) struct Packing {
     form: Form,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Form {
     Floats,
     Int16,
-    Bytes,
+    /// For weights of this type.
+    Bytes(DType),
 }
 
 impl Packing {
-    pub fn bytes(depth: usize) -> Self {
-        let (chunk_len, chunk_floats) = (rounding::CHUNK_LEN, rounding::CHUNK_FLOATS);
-        Self { depth, chunk_len, chunk_floats, form: Form::Bytes }
+    pub fn bytes(depth: usize, dtype: DType) -> Self {
+        let chunk_floats = rounding::CHUNK_FLOATS;
+        Self { depth, chunk_len: CHUNK_LEN, chunk_floats, form: Form::Bytes(dtype) }
     }
 
     pub fn int16(depth: usize) -> Self {
@@ -212,12 +214,11 @@ impl<'a> Rows<'a> {
                                     exact,
                                 );
                             }
-                            Form::Bytes => rounding::round_chunk(
-                                simd,
-                                &from[..len],
-                                group.len > quantized::FEW_TOKENS,
-                                own(chunk_at, chunk_floats),
-                            ),
+                            Form::Bytes(dtype) => {
+                                let scheme = quantized::prepare(simd, dtype, group.len).1;
+                                let to = own(chunk_at, chunk_floats);
+                                rounding::round_chunk(simd, &from[..len], scheme, to);
+                            }
                         }
                     }
                 }

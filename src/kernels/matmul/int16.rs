@@ -1,4 +1,4 @@
-//! Large products with F16 and BF16 weights, in 16-bit integers, which are twice as fast as floats.
+//! Large products with F16 and BF16 weights, in 16-bit integers, which are up to twice as fast as floats.
 //!
 //! Each chunk of a row is scaled to a Euclidean length of 32,767 and rounded. No element is longer
 //! than that, and no product of two chunks exceeds its square, so 32-bit sums cannot overflow.
@@ -25,9 +25,11 @@ const PANEL_VECTORS: usize = 2;
 /// A value that rounds to less than this keeps fewer bits than a BF16 has.
 const FAINT: f32 = 128.0;
 
-/// Whether a product is large enough to repay the rounding of its weights.
-pub(super) fn suits(tokens: usize, depth: usize) -> bool {
-    tokens >= 32 && depth >= 2 * CHUNK_LEN && depth.is_multiple_of(32)
+/// Whether a product is large enough to repay the rounding of its weights. Without VNNI, 512 bits
+/// of integers are no faster than floats, and neither are Arm's.
+pub(super) fn suits<S: IntSimd>(simd: S, tokens: usize, depth: usize) -> bool {
+    let is_faster = !S::IS_NEON && simd.has_vnni() || S::LANES == 8;
+    is_faster && tokens >= 32 && depth >= 2 * CHUNK_LEN && depth.is_multiple_of(32)
 }
 
 /// Rounds up to a chunk of values, a multiple of 32, and says whether that stands for them.
@@ -208,11 +210,9 @@ pub(super) fn multiply<S: IntSimd, E: Element>(
             let mut done = 0;
             while done < tile.tokens {
                 ahead.advance();
-                let sweep = match tile.tokens - done {
-                    12.. if S::ROOMY => sweep::<S, 12>,
-                    6.. if !S::ROOMY => sweep::<S, 6>,
-                    4.. => sweep::<S, 4>,
-                    _ => sweep::<S, 1>,
+                let sweep = match simd.has_vnni() {
+                    true => sweep_for::<S, true>(tile.tokens - done),
+                    false => sweep_for::<S, false>(tile.tokens - done),
                 };
                 let x = &tokens.rounded[done * CHUNK_FLOATS..];
                 let out = &mut out[done * tile.step + column..];
@@ -228,8 +228,20 @@ pub(super) fn multiply<S: IntSimd, E: Element>(
     Ok(())
 }
 
+type Sweep<S> = fn(S, [&[f32]; 2], usize, &mut [f32], usize, bool) -> usize;
+
+/// The sweep that takes the most of `tokens`.
+fn sweep_for<S: IntSimd, const FUSED: bool>(tokens: usize) -> Sweep<S> {
+    match tokens {
+        12.. if S::ROOMY => sweep::<S, FUSED, 12>,
+        6.. if !S::ROOMY => sweep::<S, FUSED, 6>,
+        4.. => sweep::<S, FUSED, 4>,
+        _ => sweep::<S, FUSED, 1>,
+    }
+}
+
 /// Multiplies `pairs` rows of a panel by the first `T` tokens, and returns `T`.
-fn sweep<S: IntSimd, const T: usize>(
+fn sweep<S: IntSimd, const FUSED: bool, const T: usize>(
     simd: S,
     [x, panel]: [&[f32]; 2],
     pairs: usize,
@@ -240,6 +252,7 @@ fn sweep<S: IntSimd, const T: usize>(
     simd.run(
         #[inline(always)]
         move || {
+            assert!(!FUSED || simd.has_vnni());
             let width = PANEL_VECTORS * S::LANES;
             let (x, panel) = (&x[..T * CHUNK_FLOATS], &panel[..CHUNK_FLOATS * width]);
             let out = &mut out[..(T - 1) * step + width];
@@ -249,7 +262,9 @@ fn sweep<S: IntSimd, const T: usize>(
                     let two = simd.splat_int(x[t * CHUNK_FLOATS + pair].to_bits() as i32);
                     for v in 0..PANEL_VECTORS {
                         let weights = simd.bits(simd.read(&panel[pair * width + v * S::LANES..]));
-                        sums[t][v] = simd.dot_add_words(sums[t][v], weights, two);
+                        // SAFETY: VNNI was checked above.
+                        sums[t][v] =
+                            unsafe { simd.dot_add_words::<FUSED>(sums[t][v], weights, two) };
                     }
                 }
             }

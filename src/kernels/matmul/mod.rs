@@ -8,11 +8,16 @@ mod float;
 mod formats;
 mod groups;
 mod int16;
+mod pacing;
 mod quantized;
 mod repair;
 mod rounding;
-#[cfg(target_arch = "x86_64")]
+mod scheme;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod single;
+mod sweep;
+#[cfg(target_arch = "aarch64")]
+mod sweep_neon;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -26,7 +31,7 @@ pub(crate) use self::repair::{needs_repair, repair};
 use self::tile::{Lookahead, Tile};
 use super::simd::tiles::Matrix;
 use super::simd::{Disjoint, Element, IntSimd, Scratch, prefetch_bytes, share_out_runs};
-use super::{Cpu, Isa, Level, View};
+use super::{Cpu, Feature, Isa, View};
 use crate::cpu::Reads;
 use crate::{DType, Result};
 
@@ -41,7 +46,7 @@ const ROWS_AHEAD: usize = 8;
 /// Less work than this, in multiply-adds, is not worth another thread.
 const SMALL_JOB: usize = 1 << 16;
 
-/// A weight, with the `[N]` floats to add to its product.
+/// A weight, with the `[N]` floats to add to its product, or the `[E, N]` of each expert.
 #[derive(Clone, Copy)]
 pub(crate) struct Projection<'a> {
     /// `[batch.., N, K]`, or `[E, N, K]` for experts. Quantized rows are whole blocks.
@@ -66,18 +71,35 @@ pub(crate) struct MatmulArgs<'a> {
     pub residual: Option<&'a [f32]>,
 }
 
-/// Whether [`matmul`] takes weights of `dtype`.
-pub(crate) fn supports(isa: Isa, dtype: DType) -> bool {
-    let is_float = matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
-    isa.level() >= Level::Avx2 && (is_float || quantized::supports(dtype))
+/// Whether [`matmul`] is the kernel for weights of `dtype` and this many tokens.
+pub(crate) fn suits(isa: Isa, dtype: DType, tokens: usize) -> bool {
+    // Only AVX-512 reads a codebook fast enough for a single token to repay the unpacking.
+    let needed = if dtype.has_codebook() && tokens == 1 { Feature::Avx512 } else { Feature::Avx2 };
+    let on_arm = isa.has(Feature::Neon) && tokens >= fewest_tokens_on_arm(dtype);
+    (isa.has(needed) || on_arm) && dtype.is_floating_point()
 }
 
-/// Writes a dense row of each result for each row of `x`. Every weight's dtype must be [`supports`]ed.
+/// With fewer tokens, unpacking costs more than ggml's kernel does.
+fn fewest_tokens_on_arm(dtype: DType) -> usize {
+    use DType::*;
+    match dtype {
+        F32 | F16 | BF16 | Q8_0 | Q4_0 | Q5_0 | Q4_K | Q5_K | Q6_K => 1,
+        TQ1_0 | TQ2_0 => 4,
+        _ if dtype.has_codebook() => 4,
+        _ => 2,
+    }
+}
+
+/// Writes a dense row of each result for each row of `x`. It needs an instruction set that [`suits`].
 pub(crate) fn matmul(cpu: Cpu<'_>, args: &MatmulArgs<'_>, out: &mut [f32]) -> Result<()> {
     #[cfg(target_arch = "x86_64")]
     if let Some(simd) = super::simd::Avx512::new(cpu.isa) {
         return multiply(simd, cpu, args, out);
     } else if let Some(simd) = super::simd::Avx2::new(cpu.isa) {
+        return multiply(simd, cpu, args, out);
+    }
+    #[cfg(target_arch = "aarch64")]
+    if let Some(simd) = super::simd::Neon::new(cpu.isa) {
         return multiply(simd, cpu, args, out);
     }
     unreachable!("no matmul kernel for {:?}", cpu.isa)
@@ -91,6 +113,17 @@ enum Method {
     Dots,
     Columns,
     Panels,
+}
+
+impl Method {
+    fn packing(self, depth: usize, dtype: DType) -> Packing {
+        match self {
+            Self::Rounded => Packing::bytes(depth, dtype),
+            Self::Int16 => Packing::int16(depth),
+            Self::Panels => Packing::floats(depth, float::CHUNK_LEN),
+            Self::Dots | Self::Columns => Packing::floats(depth, depth),
+        }
+    }
 }
 
 /// Some columns of one projection.
@@ -112,7 +145,8 @@ struct Job<'a, S> {
     args: &'a MatmulArgs<'a>,
     rows: Rows<'a>,
     method: Method,
-    packing: Packing,
+    /// Those that differ. All take the same room.
+    packings: SmallVec<[Packing; 2]>,
     /// The most columns of a task.
     span_len: usize,
     /// The most tasks that a thread takes as one.
@@ -124,7 +158,7 @@ struct Job<'a, S> {
 #[derive(Default)]
 struct Thread {
     reads: Reads,
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     token: single::Token,
 }
 
@@ -152,7 +186,7 @@ fn multiply<S: IntSimd>(
     let whole_columns = |w| matches!(dim(w, 1), (len, 1) if len.is_multiple_of(S::LANES));
     let method = if all(&|w| w.dtype.is_quantized()) {
         Method::Rounded
-    } else if int16::suits(usual, depth)
+    } else if int16::suits(simd, usual, depth)
         && width > 4
         && all(&|w| w.dtype != DType::F32 && dim(w, 0).1 == 1)
     {
@@ -165,28 +199,32 @@ fn multiply<S: IntSimd>(
     } else {
         Method::Panels
     };
-    let packing = match method {
-        Method::Rounded => Packing::bytes(depth),
-        Method::Int16 => Packing::int16(depth),
-        Method::Panels => Packing::floats(depth, float::CHUNK_LEN),
-        Method::Dots | Method::Columns => Packing::floats(depth, depth),
-    };
+    let mut packings = SmallVec::new();
+    for Projection { w, .. } in args.projections {
+        let packing = method.packing(depth, w.dtype);
+        if !packings.contains(&packing) {
+            packings.push(packing);
+        }
+    }
 
     let threads = if out.len().saturating_mul(depth) < SMALL_JOB { 1 } else { workers.threads() };
     let tasks_of_width = (rows.len() / usual) * width.div_ceil(TASK_COLUMNS);
     let (span_len, joined_spans) = match method {
         Method::Columns => (width.div_ceil(threads).next_multiple_of(TASK_COLUMNS).min(1536), 1),
         // Such tasks take microseconds, so they must be both few and even.
-        _ if usual <= quantized::FEW_TOKENS => (32, 8),
+        _ if usual <= scheme::FEW_TOKENS => (32, 8),
         _ => (TASK_COLUMNS, 1),
     };
     // Narrow results are shared out by tokens instead.
     let cuts = if threads == 1 { 1 } else { (4 * threads).div_ceil(tasks_of_width) };
     let most_tokens = usual.div_ceil(cuts).clamp(48, GROUP_TOKENS);
-    let most_tokens = if cuts == 1 { GROUP_TOKENS } else { most_tokens };
+    // Each group unpacks the weights anew. Processors with AVX-512 have the cache for larger ones.
+    let unpacks_slowly = S::LANES == 16 && all(&|w| w.dtype.has_codebook());
+    let most_tokens =
+        if cuts == 1 { GROUP_TOKENS << u8::from(unpacks_slowly) } else { most_tokens };
 
     let out = Disjoint::new(out);
-    let job = Job { simd, cpu, args, rows, method, packing, span_len, joined_spans, out };
+    let job = Job { simd, cpu, args, rows, method, packings, span_len, joined_spans, out };
     let mut groups = job.rows.groups(most_tokens).peekable();
     while groups.peek().is_some() {
         let (mut round, mut floats) = (SmallVec::<[Group; 8]>::new(), 0);
@@ -194,12 +232,14 @@ fn multiply<S: IntSimd>(
         while has_room(round.len(), floats)
             && let Some(group) = groups.next()
         {
-            let len = group.len * packing.token_floats();
+            let len = group.len * job.packings[0].token_floats();
             round.push(Group { packed_at: floats, ..group });
             floats += len;
         }
-        let mut packed = Scratch::new(floats)?;
-        job.rows.pack(simd, workers, &round, packing, packed.floats())?;
+        let mut packed = Scratch::new(floats * job.packings.len())?;
+        for (&packing, to) in job.packings.iter().zip(packed.floats().chunks_exact_mut(floats)) {
+            job.rows.pack(simd, workers, &round, packing, to)?;
+        }
         job.run(threads, &round, packed.floats())?;
     }
     Ok(())
@@ -278,15 +318,17 @@ impl<S: IntSimd> Job<'_, S> {
         let Projection { w, bias } = self.args.projections[span.projection];
         let ((depth, _), (_, row_step)) = (dim(w, 0), dim(w, 1));
         let start = w.layout.locate_in(w.layout.rank() - 2, group.matrix) + span.first * row_step;
+        let packing = self.method.packing(depth, w.dtype);
+        let earlier = self.packings.iter().take_while(|&&other| other != packing).count();
         let tile = &Tile {
-            packed: &packed[group.packed_at..],
-            chunk_floats: self.packing.chunk_floats,
+            packed: &packed[packed.len() / self.packings.len() * earlier + group.packed_at..],
+            chunk_floats: packing.chunk_floats,
             tokens: group.len,
             columns: span.len,
             depth,
             step: span.step,
         };
-        if group.len <= quantized::FEW_TOKENS && row_step == depth {
+        if group.len <= scheme::FEW_TOKENS && row_step == depth {
             thread
                 .reads
                 .note(w.data[w.dtype.bytes(start)..].as_ptr(), w.dtype.bytes(span.len * depth));
@@ -302,15 +344,17 @@ impl<S: IntSimd> Job<'_, S> {
                 assert!(self.method == Method::Rounded, "float and quantized siblings");
                 let (weights, step) = (&w.data[dtype.bytes(start)..], dtype.bytes(row_step));
                 let general = |out| quantized::multiply(self.simd, dtype, weights, step, tile, out);
-                #[cfg(target_arch = "x86_64")]
+                #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
                 if !thread.token.multiply(self.simd, dtype, weights, step, tile, out)? {
                     general(out)?;
                 }
-                #[cfg(not(target_arch = "x86_64"))]
+                #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
                 general(out)?;
             }
         }
         if let Some(bias) = bias {
+            let columns = dim(w, 1).0;
+            let bias = if bias.len() > columns { &bias[group.matrix * columns..] } else { bias };
             self.simd.run(
                 #[inline(always)]
                 || {

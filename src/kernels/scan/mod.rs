@@ -8,6 +8,7 @@
 #![allow(clippy::needless_range_loop)]
 
 mod backward;
+mod prefill;
 
 pub(crate) use backward::{Known, scan_gradients};
 
@@ -20,6 +21,10 @@ use crate::cpu::Workers;
 const ROWS: usize = 32;
 /// How many bytes ahead a state that comes from memory is fetched.
 const AHEAD: usize = 4096;
+/// A smaller factor counts as 0, since some processors are very slow with subnormal numbers.
+const LEAST_DECAY: f32 = 1e-18;
+/// A state of this many elements is gone from the caches before the next token needs it.
+const LARGE_STATE: usize = 1 << 17;
 /// Less work than this, in elements of the state times tokens, is not worth another thread.
 const SMALL_JOB: usize = 1 << 13;
 
@@ -60,6 +65,8 @@ struct Token<'a> {
     /// The factors of the old state and of what is written.
     decay: f32,
     rate: f32,
+    /// Whether the new state goes straight to memory, if it is aligned for that.
+    streams: bool,
 }
 
 /// Some rows of the state of one head of one sequence.
@@ -92,9 +99,9 @@ impl<'a> ScanArgs<'a> {
     }
 
     #[inline(always)]
-    fn token(&self, Block { sequence, head, first, rows }: Block, token: usize) -> Token<'a> {
-        let [decay, rate] =
-            [self.decay, self.rate].map(|x| x.floats_at(&[sequence, token, head], 1)[0]);
+    fn token(&self, block @ Block { sequence, head, .. }: Block, token: usize) -> Token<'a> {
+        let at = [sequence, token, head];
+        let (decay, rate) = (self.decay.floats_at(&at, 1)[0], self.rate.floats_at(&at, 1)[0]);
         let (log_decay, rate) = match self.recurrence {
             Recurrence::GatedDelta => (decay, rate),
             Recurrence::Selective => {
@@ -102,11 +109,21 @@ impl<'a> ScanArgs<'a> {
                 (step * decay, step)
             }
         };
-        // Some processors take a hundred times as long to multiply by a subnormal number.
-        let decay = if log_decay < -80.0 { 0.0 } else { log_decay.exp() };
-        let group = [sequence, token, self.group_of(head)];
-        let [q, k] = [self.q, self.k].map(|x| x.floats_at(&group, self.key_dim));
-        Token { q, k, v: self.v.floats_at(&[sequence, token, head, first], rows), decay, rate }
+        let decay = if log_decay < LEAST_DECAY.ln() { 0.0 } else { log_decay.exp() };
+        let [q, k, v] = self.vectors(block, token);
+        Token { q, k, v, decay, rate, streams: self.tokens == 1 && self.state.len() >= LARGE_STATE }
+    }
+
+    /// A token's query, its key, and the block's part of its value.
+    #[inline(always)]
+    fn vectors(
+        &self,
+        Block { sequence, head, first, rows }: Block,
+        token: usize,
+    ) -> [&'a [f32]; 3] {
+        let (group, dim) = ([sequence, token, self.group_of(head)], self.key_dim);
+        let (q, k) = (self.q.floats_at(&group, dim), self.k.floats_at(&group, dim));
+        [q, k, self.v.floats_at(&[sequence, token, head, first], rows)]
     }
 
     /// Fetches the vectors of the next token, which are too far away for the processor to foresee.
@@ -161,6 +178,9 @@ fn forward<S: Simd>(
     after: &mut [f32],
 ) -> Result<()> {
     let (y, after, scale) = (Disjoint::new(y), Disjoint::new(after), args.query_scale());
+    if prefill::suits::<S>(args) {
+        return prefill::forward(simd, workers, args, [y, after]);
+    }
     args.for_each_block(workers, &|block| {
         let (offset, len) = (args.state_offset(block), block.rows * args.key_dim);
         // SAFETY: blocks have different rows.
@@ -221,6 +241,7 @@ impl Token<'_> {
         assert!(self.q.len() == width && errors.len() == rows && read.len() >= rows);
         let to = state.as_mut_ptr();
         let from = before.map_or(to.cast_const(), <[f32]>::as_ptr);
+        let streams = self.streams && width.is_multiple_of(16) && to.addr().is_multiple_of(64);
         simd.run(
             #[inline(always)]
             // SAFETY: both states have `rows` rows of `width`, as was checked above.
@@ -238,7 +259,9 @@ impl Token<'_> {
                         // The processor does not follow four rows that are read side by side.
                         for line in (0..4 * width).step_by(16) {
                             prefetch_far(from.wrapping_add(line), AHEAD);
-                            prefetch_far(to.wrapping_add(line).cast_const(), AHEAD);
+                            if !streams {
+                                prefetch_far(to.wrapping_add(line).cast_const(), AHEAD);
+                            }
                         }
                     }
                     let (errors, v) = (&mut errors[row..][..4], &self.v[row..][..4]);
@@ -248,7 +271,7 @@ impl Token<'_> {
                     if recalls && row + 4 < whole {
                         recalled = dots::<S, 4>(simd, from.add(4 * width), self.k);
                     }
-                    let sums = self.update_rows::<S, 4>(simd, from, to, errors);
+                    let sums = self.update_rows::<S, 4>(simd, from, (to, streams), errors);
                     read[row..][..4].copy_from_slice(&sums);
                 }
                 for row in whole..rows {
@@ -259,20 +282,25 @@ impl Token<'_> {
                         0.0
                     };
                     errors[row] = self.v[row] - recalled;
-                    read[row] = self.update_rows::<S, 1>(simd, from, to, &errors[row..])[0];
+                    read[row] =
+                        self.update_rows::<S, 1>(simd, from, (to, false), &errors[row..])[0];
+                }
+                if streams {
+                    simd.end_streaming();
                 }
             },
         );
     }
 
     /// # Safety
-    /// `from` and `to` must hold `H` rows as long as the key, and the query must be as long.
+    /// `from` and `to` must hold `H` rows as long as the key, and the query must be as long. To be
+    /// streamed to, the rows of `to` must be aligned.
     #[inline(always)]
     unsafe fn update_rows<S: Simd, const H: usize>(
         &self,
         simd: S,
         from: *const f32,
-        to: *mut f32,
+        (to, streams): (*mut f32, bool),
         errors: &[f32],
     ) -> [f32; 4] {
         let Self { q, k, decay, rate, .. } = *self;
@@ -289,7 +317,12 @@ impl Token<'_> {
                 for row in 0..H {
                     let old = simd.mul(simd.load(from.add(row * width + at)), decays);
                     let new = simd.fma(writes[row], k, old);
-                    simd.store(to.add(row * width + at), new);
+                    let to = to.add(row * width + at);
+                    if streams {
+                        simd.stream(to, new)
+                    } else {
+                        simd.store(to, new)
+                    };
                     sums[row] = simd.fma(new, q, sums[row]);
                 }
             }

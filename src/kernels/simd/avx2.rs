@@ -4,42 +4,18 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{IntSimd, MAX_LANES, Simd, intrinsics, opaque};
-use crate::kernels::{Isa, Level};
+use super::{IntSimd, MAX_LANES, NARROW, Simd, Sums, VNNI, dot_products, intrinsics, opaque};
+use crate::kernels::{Feature, Isa};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2 {
+    vnni: bool,
+}
 
 impl Avx2 {
     pub fn new(isa: Isa) -> Option<Self> {
-        (isa.level() >= Level::Avx2).then_some(Self(()))
+        isa.has(Feature::Avx2).then_some(Self { vnni: isa.has(Feature::AvxVnni) })
     }
-}
-
-/// Defines functions that add the products of `a` and `b` to `sums`. LLVM may not reorder these,
-/// as it does intrinsics until a tile no longer fits the 16 registers.
-macro_rules! in_order {
-    ($($name:ident($vector:ty) = $($line:literal),+;)*) => {$(
-        #[inline]
-        #[target_feature(enable = "avx2,fma")]
-        fn $name(mut sums: $vector, a: $vector, b: $vector) -> $vector {
-            // SAFETY: the instructions are enabled, and touch only these registers.
-            unsafe {
-                std::arch::asm!(
-                    $($line,)+
-                    sums = inout(ymm_reg) sums, a = in(ymm_reg) a, b = in(ymm_reg) b,
-                    spare = out(ymm_reg) _,
-                    options(nomem, nostack, preserves_flags),
-                );
-            }
-            sums
-        }
-    )*};
-}
-
-in_order! {
-    add_bytes(__m256i) = "vpmaddubsw {spare}, {a}, {b}", "vpaddw {sums}, {sums}, {spare}";
-    add_words(__m256i) = "vpmaddwd {spare}, {a}, {b}", "vpaddd {sums}, {sums}, {spare}";
 }
 
 #[inline]
@@ -78,6 +54,7 @@ impl Simd for Avx2 {
         unsafe fn load_bf16(from: *const bf16) -> __m256 = _mm256_castsi256_ps(
             _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))));
         unsafe fn store(to: *mut f32, a: __m256) = _mm256_storeu_ps(to, a);
+        unsafe fn stream(to: *mut f32, a: __m256) = _mm256_stream_ps(to, a);
     }
 
     intrinsics! {
@@ -123,8 +100,11 @@ impl Simd for Avx2 {
 }
 
 impl IntSimd for Avx2 {
-    const WIDE_SUMS: bool = false;
     type I = __m256i;
+
+    fn has_vnni(self) -> bool {
+        self.vnni
+    }
 
     fn as_avx2(self) -> Option<Self> {
         Some(self)
@@ -163,11 +143,11 @@ impl IntSimd for Avx2 {
         fn add_int(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
         fn mul_int(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
         fn shift_left(a: __m256i, bits: i32) -> __m256i =
-            _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits));
+            _mm256_sllv_epi32(a, _mm256_set1_epi32(bits));
         fn shift_right(a: __m256i, bits: i32) -> __m256i =
-            _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits));
+            _mm256_srlv_epi32(a, _mm256_set1_epi32(bits));
         fn shift_right_signed(a: __m256i, bits: i32) -> __m256i =
-            _mm256_sra_epi32(a, _mm_cvtsi32_si128(bits));
+            _mm256_srav_epi32(a, _mm256_set1_epi32(bits));
         fn float(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
         fn round(a: __m256) -> __m256i = _mm256_cvtps_epi32(a);
         fn float_of_half(a: __m256i) -> __m256 = {
@@ -184,10 +164,44 @@ impl IntSimd for Avx2 {
             let top = _mm_max_epi32(top, _mm_shuffle_epi32::<0x4e>(top));
             _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(top, _mm_shuffle_epi32::<0xb1>(top))))
         };
-        fn dot_add(sums: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i =
-            add_bytes(sums, unsigned, signed);
-        fn dot_add_words(sums: __m256i, a: __m256i, b: __m256i) -> __m256i = add_words(sums, a, b);
-        fn dot_total(sums: __m256i, factor: i16) -> __m256i =
-            _mm256_madd_epi16(sums, _mm256_set1_epi16(factor));
+        fn dot_pairs(unsigned: __m256i, signed: __m256i) -> __m256i =
+            _mm256_maddubs_epi16(unsigned, signed);
+        fn add_words(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
+        fn widen_words(a: __m256i) -> __m256i = _mm256_madd_epi16(a, _mm256_set1_epi16(1));
+        fn shuffle_bytes(bytes: __m256i, indices: __m256i) -> __m256i =
+            _mm256_shuffle_epi8(bytes, indices);
+        fn shift_right_each(a: __m256i, bits: __m256i) -> __m256i = _mm256_srlv_epi32(a, bits);
+        fn splat_half(bits: u16) -> __m256 = _mm256_cvtph_ps(_mm_set1_epi16(bits as i16));
     }
+
+    #[inline(always)]
+    unsafe fn load_repeated<const BYTES: usize>(self, from: *const u8) -> __m256i {
+        // SAFETY: `self` proves the instructions, and the caller vouches for the bytes.
+        unsafe {
+            match BYTES {
+                16 => _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())),
+                _ => _mm256_loadu_si256(from.cast()),
+            }
+        }
+    }
+
+    /// Gathers are slower than this on AMD, and on Intel with the microcode against Downfall.
+    #[inline(always)]
+    fn look_up_words<const N: usize>(self, table: &[u16; N], indices: __m256i) -> __m256i {
+        let indices = self.and(indices, self.splat_int((N as i32 - 1) * 0x0001_0001));
+        // SAFETY: `self` proves the instructions, and the indices are below `N`.
+        unsafe {
+            // Loads are cheaper than moves out of a vector, which the compiler would choose.
+            let (stored, mut halves) = ([indices], [_mm_setzero_si128(); 2]);
+            for (half, to) in halves.iter_mut().enumerate() {
+                let index = |at| stored.as_ptr().cast::<u16>().add(8 * half + at).read_volatile();
+                let entry = |at| *table.get_unchecked(usize::from(index(at))) as i16;
+                let [a, b, c, d] = [entry(0), entry(1), entry(2), entry(3)];
+                *to = _mm_setr_epi16(a, b, c, d, entry(4), entry(5), entry(6), entry(7));
+            }
+            bytemuck::cast(halves)
+        }
+    }
+
+    dot_products!(__m256i, ymm_reg, "avx2", "{{vex}} ");
 }

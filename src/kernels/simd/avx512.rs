@@ -4,15 +4,17 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{IntSimd, MAX_LANES, Simd, intrinsics, opaque};
-use crate::kernels::{Isa, Level};
+use super::{IntSimd, MAX_LANES, NARROW, Simd, Sums, VNNI, dot_products, intrinsics, opaque};
+use crate::kernels::{Feature, Isa};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512 {
+    vnni: bool,
+}
 
 impl Avx512 {
     pub fn new(isa: Isa) -> Option<Self> {
-        (isa.level() >= Level::Avx512).then_some(Self(()))
+        isa.has(Feature::Avx512).then_some(Self { vnni: isa.has(Feature::Avx512Vnni) })
     }
 }
 
@@ -23,7 +25,7 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn run<R>(self, body: impl FnOnce() -> R) -> R {
         #[inline(never)]
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
         fn avx512<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
@@ -38,6 +40,7 @@ impl Simd for Avx512 {
         unsafe fn load_bf16(from: *const bf16) -> __m512 = _mm512_castsi512_ps(
             _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))));
         unsafe fn store(to: *mut f32, a: __m512) = _mm512_storeu_ps(to, a);
+        unsafe fn stream(to: *mut f32, a: __m512) = _mm512_stream_ps(to, a);
     }
 
     intrinsics! {
@@ -86,24 +89,12 @@ impl Simd for Avx512 {
     }
 }
 
-/// `_mm512_dpwssd_epi32`, which LLVM would split into two instructions to shorten its latency.
-#[inline]
-#[target_feature(enable = "avx512f,avx512vnni")]
-fn dot_add_words(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
-    // SAFETY: the instruction is enabled, and touches only these registers.
-    unsafe {
-        std::arch::asm!(
-            "vpdpwssd {}, {}, {}",
-            inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
-            options(pure, nomem, nostack, preserves_flags),
-        );
-    }
-    sums
-}
-
 impl IntSimd for Avx512 {
-    const WIDE_SUMS: bool = true;
     type I = __m512i;
+
+    fn has_vnni(self) -> bool {
+        self.vnni
+    }
 
     fn as_avx512(self) -> Option<Self> {
         Some(self)
@@ -142,11 +133,11 @@ impl IntSimd for Avx512 {
         fn add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn mul_int(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
         fn shift_left(a: __m512i, bits: i32) -> __m512i =
-            _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits));
+            _mm512_sllv_epi32(a, _mm512_set1_epi32(bits));
         fn shift_right(a: __m512i, bits: i32) -> __m512i =
-            _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits));
+            _mm512_srlv_epi32(a, _mm512_set1_epi32(bits));
         fn shift_right_signed(a: __m512i, bits: i32) -> __m512i =
-            _mm512_sra_epi32(a, _mm_cvtsi32_si128(bits));
+            _mm512_srav_epi32(a, _mm512_set1_epi32(bits));
         fn float(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
         fn round(a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
         fn float_of_half(a: __m512i) -> __m512 = _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a));
@@ -158,11 +149,51 @@ impl IntSimd for Avx512 {
             let top = _mm512_max_epi32(_mm512_and_si512(a, unsigned), _mm512_and_si512(b, unsigned));
             f32::from_bits(_mm512_reduce_max_epi32(top) as u32)
         };
-        fn dot_add(sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i =
-            _mm512_dpbusd_epi32(sums, unsigned, signed);
-        fn dot_add_words(sums: __m512i, a: __m512i, b: __m512i) -> __m512i =
-            dot_add_words(sums, a, b);
-        fn dot_total(sums: __m512i, factor: i16) -> __m512i =
-            _mm512_mullo_epi32(sums, _mm512_set1_epi32(factor.into()));
+        fn dot_pairs(unsigned: __m512i, signed: __m512i) -> __m512i =
+            _mm512_maddubs_epi16(unsigned, signed);
+        fn add_words(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi16(a, b);
+        fn widen_words(a: __m512i) -> __m512i = _mm512_madd_epi16(a, _mm512_set1_epi16(1));
+        fn shuffle_bytes(bytes: __m512i, indices: __m512i) -> __m512i =
+            _mm512_shuffle_epi8(bytes, indices);
+        fn shift_right_each(a: __m512i, bits: __m512i) -> __m512i = _mm512_srlv_epi32(a, bits);
+        fn splat_half(bits: u16) -> __m512 = _mm512_cvtph_ps(_mm256_set1_epi16(bits as i16));
     }
+
+    #[inline(always)]
+    unsafe fn load_repeated<const BYTES: usize>(self, from: *const u8) -> __m512i {
+        // SAFETY: `self` proves the instructions, and the caller vouches for the bytes.
+        unsafe {
+            match BYTES {
+                16 => _mm512_broadcast_i32x4(_mm_loadu_si128(from.cast())),
+                _ => _mm512_broadcast_i64x4(_mm256_loadu_si256(from.cast())),
+            }
+        }
+    }
+
+    /// Looks in each 64 entries, and lets the higher bits choose among the answers.
+    #[inline(always)]
+    fn look_up_words<const N: usize>(self, table: &[u16; N], indices: __m512i) -> __m512i {
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            let mut found = indices;
+            let is_odd = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+            let upper = _mm512_and_si512(indices, _mm512_set1_epi16(N as i16 - 128));
+            for (number, entries) in table.as_chunks::<128>().0.iter().enumerate() {
+                let [a, b, c, d] = entries.as_ptr().cast::<[__m512i; 4]>().read_unaligned();
+                let even = _mm512_permutex2var_epi16(a, indices, b);
+                let odd = _mm512_permutex2var_epi16(c, indices, d);
+                let either = _mm512_mask_blend_epi16(is_odd, even, odd);
+                let is_here =
+                    _mm512_cmpeq_epi16_mask(upper, _mm512_set1_epi16(128 * number as i16));
+                found = if number == 0 {
+                    either
+                } else {
+                    _mm512_mask_blend_epi16(is_here, found, either)
+                };
+            }
+            found
+        }
+    }
+
+    dot_products!(__m512i, zmm_reg, "avx512f,avx512bw", "");
 }

@@ -8,6 +8,10 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(test)]
+mod model;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod scratch;
 mod sharing;
 mod soft;
@@ -15,6 +19,8 @@ mod soft;
 pub(crate) mod testing;
 pub(crate) mod tiles;
 
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use {crate::cpu::prefetch::*, scratch::*, sharing::*, soft::Soft};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
@@ -32,6 +38,10 @@ macro_rules! with_simd {
             if let Some($simd) = $crate::kernels::simd::Avx512::new($isa) {
                 break 'chosen $body;
             } else if let Some($simd) = $crate::kernels::simd::Avx2::new($isa) {
+                break 'chosen $body;
+            }
+            #[cfg(target_arch = "aarch64")]
+            if let Some($simd) = $crate::kernels::simd::Neon::new($isa) {
                 break 'chosen $body;
             }
             let $simd = $crate::kernels::simd::Soft::<4>;
@@ -79,10 +89,33 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Transposes the first `LANES` vectors.
     fn transpose(self, rows: &mut [Self::F; MAX_LANES]);
 
+    /// [`store`](Self::store) to an aligned vector, past the caches, so that what it replaces is not
+    /// read first. Nothing may use that memory before [`end_streaming`](Self::end_streaming).
+    #[inline(always)]
+    unsafe fn stream(self, to: *mut f32, a: Self::F) {
+        // SAFETY: the caller promises more than this needs.
+        unsafe { self.store(to, a) }
+    }
+
+    #[inline(always)]
+    fn end_streaming(self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 processor has the instruction.
+        unsafe {
+            std::arch::x86_64::_mm_sfence();
+        }
+    }
+
     /// [`fma`](Self::fma) for a tile that needs every register, and so its steps in their order.
     #[inline(always)]
     fn fma_in_order(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {
         self.fma(a, b, c)
+    }
+
+    /// [`fma_in_order`](Self::fma_in_order) with one factor for all lanes.
+    #[inline(always)]
+    fn fma_scalar(self, a: f32, b: Self::F, c: Self::F) -> Self::F {
+        self.fma_in_order(self.splat(a), b, c)
     }
 
     #[inline(always)]
@@ -95,6 +128,14 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn read(self, from: &[f32]) -> Self::F {
         // SAFETY: the slicing checks the length.
         unsafe { self.load(from[..Self::LANES].as_ptr()) }
+    }
+
+    /// The first `LANES` elements of `from`, as floats.
+    #[inline(always)]
+    fn read_bytes(self, from: &[i8]) -> Self::F {
+        let (from, mut lanes) = (&from[..Self::LANES], [0.0; MAX_LANES]);
+        lanes.iter_mut().zip(from).for_each(|(lane, &byte)| *lane = byte.into());
+        self.read(&lanes)
     }
 
     /// Sets the first `LANES` elements of `to`.
@@ -119,21 +160,21 @@ pub(crate) trait Simd: Copy + Send + Sync {
         lanes[0]
     }
 
-    /// Within 3e-7 of `e^x`; 0 below -87.7 and infinite above 88.3. NaN stays NaN.
+    /// Within 4e-7 of `e^x`, and infinite above 88.3. NaN stays NaN. It is 0 below -64, so that
+    /// neither it nor its product with an ordinary value is subnormal.
     #[inline(always)]
     fn exp(self, x: Self::F) -> Self::F {
         // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
         const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
-        const LN_2_HIGH: f32 = 355.0 / 512.0;
-        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 
-        let x = self.min(self.splat(89.0), self.max(self.splat(-88.0), x));
+        let x =
+            self.if_less(x, self.splat(-64.0), self.splat(-88.0), self.min(self.splat(89.0), x));
         let biased = self.fma(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
         let power = self.sub(biased, self.splat(ROUNDER));
-        let rest = self.fma(power, self.splat(-LN_2_HIGH), x);
-        let rest = self.fma(power, self.splat(-LN_2_LOW), rest);
-        let mut series = self.splat(1.0 / 720.0);
-        for term in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        let rest = self.fma(power, self.splat(-std::f32::consts::LN_2), x);
+        let [highest, terms @ ..] = super::math::EXP_TERMS;
+        let mut series = self.splat(highest);
+        for term in terms {
             series = self.fma(series, rest, self.splat(term));
         }
         self.mul(series, self.low_bits_as_exponent(biased))
@@ -142,9 +183,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
 /// Vectors of `LANES` 32-bit integers, or of four bytes each, for quantized weights.
 pub(crate) trait IntSimd: Simd {
-    /// Whether [`dot_add`](Self::dot_add) sums in 32 bits. If not, it sums in two 16-bit halves.
-    const WIDE_SUMS: bool;
+    /// Whether this is Arm's, which has inner kernels of its own.
+    const IS_NEON: bool = false;
     type I: Copy;
+
+    /// Whether one instruction multiplies integers and adds them to 32-bit sums.
+    fn has_vnni(self) -> bool;
 
     /// For the kernels that are written for AVX-512 alone.
     #[cfg(target_arch = "x86_64")]
@@ -158,6 +202,18 @@ pub(crate) trait IntSimd: Simd {
         None
     }
 
+    /// Likewise for NEON.
+    #[cfg(target_arch = "aarch64")]
+    fn as_neon(self) -> Option<Neon> {
+        None
+    }
+
+    /// Unpacked weights as the inner kernel takes them: unsigned, or on Arm less their `offset`.
+    #[inline(always)]
+    fn as_multiplied(self, bytes: Self::I, _offset: u8) -> Self::I {
+        bytes
+    }
+
     fn splat_int(self, value: i32) -> Self::I;
     /// Reads 16 bytes from each of `LANES` rows that are `step` apart. Lane `i` of vector `j` is
     /// the `j`th four bytes of row `i`.
@@ -166,6 +222,18 @@ pub(crate) trait IntSimd: Simd {
     unsafe fn store_bytes(self, to: *mut i8, a: Self::I);
     /// Writes each lane as 16 bits, saturating.
     unsafe fn store_words(self, to: *mut i16, a: Self::I);
+    /// Repeats the `BYTES` bytes at `from`, which are 16 or 32.
+    unsafe fn load_repeated<const BYTES: usize>(self, from: *const u8) -> Self::I;
+    /// Replaces each index by that one of the 16 `bytes` in its own part, or by 0 if it is 128.
+    fn shuffle_bytes(self, bytes: Self::I, indices: Self::I) -> Self::I;
+    /// Replaces each byte, which must be below 16, by that entry of `table`.
+    #[inline(always)]
+    fn look_up_bytes(self, table: [u8; 16], indices: Self::I) -> Self::I {
+        // SAFETY: the table has 16 bytes.
+        self.shuffle_bytes(unsafe { self.load_repeated::<16>(table.as_ptr()) }, indices)
+    }
+    /// Replaces each 16 bits, modulo `N`, by that entry of `table`. `N` is a power of two from 128.
+    fn look_up_words<const N: usize>(self, table: &[u16; N], indices: Self::I) -> Self::I;
 
     fn bits(self, a: Self::F) -> Self::I;
     fn with_bits(self, a: Self::I) -> Self::F;
@@ -176,9 +244,13 @@ pub(crate) trait IntSimd: Simd {
     fn mul_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn shift_left(self, a: Self::I, bits: i32) -> Self::I;
     fn shift_right(self, a: Self::I, bits: i32) -> Self::I;
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    fn shift_right_each(self, a: Self::I, bits: Self::I) -> Self::I;
     fn shift_right_signed(self, a: Self::I, bits: i32) -> Self::I;
 
     fn float(self, a: Self::I) -> Self::F;
+    /// The F16 that has these bits, in each lane.
+    fn splat_half(self, bits: u16) -> Self::F;
     /// The F16 in the low half of each lane.
     fn float_of_half(self, a: Self::I) -> Self::F;
     /// The nearest integer, or the even one of two.
@@ -186,13 +258,44 @@ pub(crate) trait IntSimd: Simd {
     /// The largest magnitude among 32 floats, or NaN if there is one.
     fn magnitude(self, values: &[f32; 32]) -> f32;
 
-    /// Adds the products of each lane's unsigned and signed bytes to `sums`.
-    fn dot_add(self, sums: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
+    /// The products of unsigned and signed bytes, summed in pairs. They saturate at 16 bits.
+    fn dot_pairs(self, unsigned: Self::I, signed: Self::I) -> Self::I;
+    /// Adds the 16-bit halves of each lane of `a` and `b` apart, wrapping.
+    fn add_words(self, a: Self::I, b: Self::I) -> Self::I;
+    /// The sum of the two signed 16-bit halves of each lane.
+    fn widen_words(self, a: Self::I) -> Self::I;
+
+    /// Adds the products of each lane's unsigned and signed bytes to `sums`. Calls keep their order,
+    /// as the compiler would otherwise move them until a tile no longer fits the registers.
+    ///
+    /// # Safety
+    /// [`VNNI`] needs [`has_vnni`](Self::has_vnni).
+    unsafe fn dot_add<const HOW: Sums>(
+        self,
+        sums: Self::I,
+        unsigned: Self::I,
+        signed: Self::I,
+    ) -> Self::I;
     /// Adds the products of each lane's two signed 16-bit halves to `sums`, in 32 bits.
-    fn dot_add_words(self, sums: Self::I, a: Self::I, b: Self::I) -> Self::I;
-    /// What [`dot_add`](Self::dot_add) has summed, times `factor`, in 32 bits.
-    fn dot_total(self, sums: Self::I, factor: i16) -> Self::I;
+    ///
+    /// # Safety
+    /// `FUSED` needs [`has_vnni`](Self::has_vnni).
+    unsafe fn dot_add_words<const FUSED: bool>(
+        self,
+        sums: Self::I,
+        a: Self::I,
+        b: Self::I,
+    ) -> Self::I;
 }
+
+/// How [`IntSimd::dot_add`] sums. It is not an enum, as it must be a const generic.
+pub(crate) type Sums = u8;
+/// In 32 bits, with one instruction.
+pub(crate) const VNNI: Sums = 0;
+/// As [`IntSimd::dot_pairs`] and [`IntSimd::add_words`] do, with two.
+pub(crate) const NARROW: Sums = 1;
+/// As [`IntSimd::dot_pairs`] does, and then in 32 bits, with three.
+pub(crate) const WIDENED: Sums = 2;
 
 /// A float type that kernels read in place.
 pub(crate) trait Element: bytemuck::Pod + Into<f32> + Sync {
@@ -227,7 +330,7 @@ fn opaque(mut pointer: *const u8) -> *const u8 {
 }
 
 /// Implements methods of a vector trait, each as one expression of intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
         #[inline(always)]
@@ -244,5 +347,83 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
+
+/// Implements [`IntSimd::dot_add`] and [`IntSimd::dot_add_words`] in assembly, which keeps its order
+/// and lets the kernels with and without VNNI share all that is compiled around them.
+#[cfg(target_arch = "x86_64")]
+macro_rules! dot_products {
+    ($vector:ty, $class:ident, $features:literal, $prefix:literal) => {
+        #[inline(always)]
+        unsafe fn dot_add<const HOW: Sums>(self, sums: $vector, a: $vector, b: $vector) -> $vector {
+            #[inline]
+            #[target_feature(enable = $features)]
+            unsafe fn step<const HOW: Sums>(
+                mut sums: $vector,
+                [a, b, ones]: [$vector; 3],
+            ) -> $vector {
+                // With no type, LLVM can give it a register that does not exist.
+                let _products: $vector;
+                // SAFETY: the caller vouches for the instructions, which touch only these registers.
+                unsafe {
+                    match HOW {
+                        VNNI => std::arch::asm!(
+                            concat!($prefix, "vpdpbusd {}, {}, {}"),
+                            inout($class) sums, in($class) a, in($class) b,
+                            options(nomem, nostack, preserves_flags),
+                        ),
+                        NARROW => std::arch::asm!(
+                            "vpmaddubsw {3}, {1}, {2}", "vpaddw {0}, {0}, {3}",
+                            inout($class) sums, in($class) a, in($class) b, out($class) _products,
+                            options(nomem, nostack, preserves_flags),
+                        ),
+                        _ => std::arch::asm!(
+                            "vpmaddubsw {3}, {1}, {2}", "vpmaddwd {3}, {3}, {4}", "vpaddd {0}, {0}, {3}",
+                            inout($class) sums, in($class) a, in($class) b, out($class) _products,
+                            in($class) ones,
+                            options(nomem, nostack, preserves_flags),
+                        ),
+                    }
+                }
+                sums
+            }
+            // SAFETY: `self` proves the width, and the caller vouches for VNNI.
+            unsafe { step::<HOW>(sums, [a, b, self.splat_int(0x0001_0001)]) }
+        }
+
+        #[inline(always)]
+        unsafe fn dot_add_words<const FUSED: bool>(
+            self,
+            sums: $vector,
+            a: $vector,
+            b: $vector,
+        ) -> $vector {
+            #[inline]
+            #[target_feature(enable = $features)]
+            unsafe fn step<const FUSED: bool>(mut sums: $vector, a: $vector, b: $vector) -> $vector {
+                let _products: $vector;
+                // SAFETY: the caller vouches for the instructions, which touch only these registers.
+                unsafe {
+                    match FUSED {
+                        true => std::arch::asm!(
+                            concat!($prefix, "vpdpwssd {}, {}, {}"),
+                            inout($class) sums, in($class) a, in($class) b,
+                            options(nomem, nostack, preserves_flags),
+                        ),
+                        false => std::arch::asm!(
+                            "vpmaddwd {3}, {1}, {2}", "vpaddd {0}, {0}, {3}",
+                            inout($class) sums, in($class) a, in($class) b, out($class) _products,
+                            options(nomem, nostack, preserves_flags),
+                        ),
+                    }
+                }
+                sums
+            }
+            // SAFETY: `self` proves the width, and the caller vouches for VNNI.
+            unsafe { step::<FUSED>(sums, a, b) }
+        }
+    };
+}
+#[cfg(target_arch = "x86_64")]
+use dot_products;

@@ -1,4 +1,4 @@
-//! Vectors as plain arrays: the portable kernels and, with 16 lanes, the tests' model of AVX-512.
+//! Vectors as plain arrays: the portable kernels, and the floats of the tests' model.
 
 use std::array::from_fn;
 

@@ -1,49 +1,73 @@
 //! What the kernels' property tests share.
 
-use std::array::from_fn;
 use std::io::Write;
 use std::sync::Once;
 
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64;
 
-use super::{IntSimd, Soft};
+pub(crate) use super::model::Model;
 use crate::DType;
 use crate::backend::quant;
-use crate::cpu::{Isa, Level};
+use crate::cpu::Isa;
 use crate::kernels::View;
 use crate::layout::Layout;
 
-/// Runs `$body` for each vector instruction set of the processor, and for the model of AVX-512.
+/// Runs `$body` for each instruction set: with the processor's own vectors, or else with a model.
+#[cfg(not(target_arch = "aarch64"))]
 macro_rules! for_each_simd {
     (|$simd:ident| $body:expr) => {
-        $crate::kernels::simd::testing::report_skipped_sets();
-        #[cfg(target_arch = "x86_64")]
-        {
-            let best = $crate::kernels::Isa::best();
-            if let Some($simd) = $crate::kernels::simd::Avx2::new(best) {
-                $body;
+        $crate::kernels::simd::testing::report_modelled_sets();
+        for set in $crate::kernels::Isa::SETS {
+            use $crate::kernels::Feature;
+            use $crate::kernels::simd::testing::Model;
+            #[cfg(target_arch = "x86_64")]
+            if let Some(isa) = $crate::kernels::Isa::new(set) {
+                if let Some($simd) = $crate::kernels::simd::Avx512::new(isa) {
+                    $body;
+                } else if let Some($simd) = $crate::kernels::simd::Avx2::new(isa) {
+                    $body;
+                }
+                continue;
             }
-            if let Some($simd) = $crate::kernels::simd::Avx512::new(best) {
+            let vnni = set.contains(&Feature::AvxVnni) || set.contains(&Feature::Avx512Vnni);
+            if set.contains(&Feature::Avx512) {
+                let $simd = Model::<16> { vnni };
+                $body;
+            } else {
+                let $simd = Model::<8> { vnni };
                 $body;
             }
         }
-        let $simd = $crate::kernels::simd::Soft::<16>;
-        $body;
+    };
+}
+/// Runs `$body` for each instruction set that the processor has. Arm's have no model.
+#[cfg(target_arch = "aarch64")]
+macro_rules! for_each_simd {
+    (|$simd:ident| $body:expr) => {
+        $crate::kernels::simd::testing::report_modelled_sets();
+        for isa in $crate::kernels::Isa::SETS.into_iter().filter_map($crate::kernels::Isa::new) {
+            let $simd = $crate::kernels::simd::Neon::new(isa).unwrap();
+            $body;
+        }
     };
 }
 pub(crate) use for_each_simd;
 
 /// Says once which instruction sets the processor lacks. It writes past the tests' capture, which
 /// would hide the line when they pass.
-pub(crate) fn report_skipped_sets() {
+pub(crate) fn report_modelled_sets() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        let skipped =
-            [Level::Avx2, Level::Avx512].into_iter().filter(|&set| Isa::new(set).is_none());
-        let line = match Vec::from_iter(skipped) {
-            sets if sets.is_empty() => "kernel tests: no instruction set is skipped".into(),
-            sets => format!("kernel tests: SKIPPED {sets:?}, which this processor lacks"),
+        let lacking = Isa::SETS.into_iter().filter(|set| Isa::new(set).is_none());
+        let line = match Vec::from_iter(lacking.flat_map(<[_]>::last)) {
+            sets if sets.is_empty() => "kernel tests: the processor has every set".into(),
+            sets if cfg!(target_arch = "aarch64") => {
+                format!("kernel tests: {sets:?}, which the processor lacks, go untested")
+            }
+            sets => {
+                format!("kernel tests: a model stands in for {sets:?}, which the processor lacks")
+            }
         };
         writeln!(std::io::stderr(), "{line}").expect("stderr is open");
     });
@@ -85,7 +109,25 @@ impl Operand {
             let (mean, spread) = (rng.random_range(-0.3..0.3), rng.random_range(0.2..1.0));
             run.fill_with(|| mean + spread * rng.random_range(-1.0..1.0));
         }
-        Self::new(dtype, values, layout)
+        if dtype.is_writable() {
+            return Self::new(dtype, values, layout);
+        }
+        let pool = Vec::from_iter((0..16).map(|_| Block::random(rng, dtype)));
+        Self::of_blocks(dtype, layout, |_| &pool[rng.random_range(0..pool.len())])
+    }
+
+    /// With the block of each number.
+    pub fn of_blocks<'a>(
+        dtype: DType,
+        layout: Layout,
+        block: impl FnMut(usize) -> &'a Block,
+    ) -> Self {
+        let (mut bytes, mut values) = (Vec::<u8>::new(), Vec::new());
+        for block in (0..layout.end() / dtype.block_size()).map(block) {
+            bytes.extend(&block.bytes);
+            values.extend(&block.values);
+        }
+        Self { dtype, layout, values, words: bytemuck::pod_collect_to_vec(&bytes) }
     }
 
     pub fn new(dtype: DType, values: Vec<f32>, layout: Layout) -> Self {
@@ -118,82 +160,33 @@ impl Operand {
     }
 }
 
-/// Implements methods that apply one expression to each lane.
-macro_rules! lanewise {
-    ($($name:ident($($vector:ident),* $(; $scalar:ident: $type:ty)?) = $body:expr;)*) => {$(
-        fn $name(self, $($vector: [i32; 16]),* $(, $scalar: $type)?) -> [i32; 16] {
-            from_fn(|lane| {
-                $(let $vector = $vector[lane];)*
-                $body
-            })
-        }
-    )*};
+/// One stored block of a quantized type, and what it stands for.
+pub(crate) struct Block {
+    pub bytes: Vec<u8>,
+    pub values: Vec<f32>,
 }
 
-/// The model of AVX-512 VNNI, with which any processor runs the logic of the 16-lane kernels.
-impl IntSimd for Soft<16> {
-    const WIDE_SUMS: bool = true;
-    type I = [i32; 16];
-
-    fn splat_int(self, value: i32) -> [i32; 16] {
-        [value; 16]
+impl Block {
+    /// As ggml decodes `bytes`.
+    pub fn new(dtype: DType, bytes: Vec<u8>) -> Self {
+        let words: Vec<u32> = bytemuck::pod_collect_to_vec(&bytes);
+        let mut values = vec![0.0; dtype.block_size()];
+        quant::dequantize(dtype, &bytemuck::cast_slice(&words)[..bytes.len()], &mut values);
+        Self { bytes, values }
     }
 
-    unsafe fn load_columns(self, from: *const u8, step: usize) -> [[i32; 16]; 4] {
-        // SAFETY: the caller vouches for 16 bytes of each row.
-        let row = |row: usize| unsafe { from.add(row * step).cast::<[i32; 4]>().read_unaligned() };
-        from_fn(|column| from_fn(|lane| row(lane)[column]))
+    /// Random bytes, whose scales happen to be ordinary.
+    pub fn random(rng: &mut Pcg64, dtype: DType) -> Self {
+        loop {
+            let block = Self::new(dtype, (0..dtype.type_size()).map(|_| rng.random()).collect());
+            if (0.25..16.0).contains(&block.magnitude()) {
+                return block;
+            }
+        }
     }
 
-    unsafe fn store_bytes(self, to: *mut i8, a: [i32; 16]) {
-        // SAFETY: the caller vouches for 16 bytes.
-        unsafe { to.cast::<[i8; 16]>().write(a.map(|lane| lane.clamp(-128, 127) as i8)) }
-    }
-
-    unsafe fn store_words(self, to: *mut i16, a: [i32; 16]) {
-        // SAFETY: the caller vouches for 16 words.
-        unsafe { to.cast::<[i16; 16]>().write(a.map(|lane| lane.clamp(-32768, 32767) as i16)) }
-    }
-
-    fn with_bits(self, a: [i32; 16]) -> [f32; 16] {
-        bytemuck::cast(a)
-    }
-
-    fn bits(self, a: [f32; 16]) -> [i32; 16] {
-        bytemuck::cast(a)
-    }
-
-    lanewise! {
-        dot_add_words(sums, a, b) =
-            sums.wrapping_add((a >> 16) * (b >> 16) + i32::from(a as i16) * i32::from(b as i16));
-        and(a, b) = a & b;
-        or(a, b) = a | b;
-        xor(a, b) = a ^ b;
-        add_int(a, b) = a.wrapping_add(b);
-        mul_int(a, b) = a.wrapping_mul(b);
-        shift_left(a; bits: i32) = a << bits;
-        shift_right(a; bits: i32) = (a as u32 >> bits) as i32;
-        shift_right_signed(a; bits: i32) = a >> bits;
-        dot_total(sums; factor: i16) = sums * i32::from(factor);
-        dot_add(sums, unsigned, signed) = {
-            let pairs = unsigned.to_le_bytes().into_iter().zip(signed.to_le_bytes());
-            sums + pairs.map(|(u, s)| i32::from(u) * i32::from(s as i8)).sum::<i32>()
-        };
-    }
-
-    fn float(self, a: [i32; 16]) -> [f32; 16] {
-        a.map(|lane| lane as f32)
-    }
-
-    fn float_of_half(self, a: [i32; 16]) -> [f32; 16] {
-        a.map(|lane| half::f16::from_bits(lane as u16).to_f32())
-    }
-
-    fn round(self, a: [f32; 16]) -> [i32; 16] {
-        a.map(|lane| lane.round_ties_even() as i32)
-    }
-
-    fn magnitude(self, values: &[f32; 32]) -> f32 {
-        values.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap()
+    /// NaN is the largest.
+    pub fn magnitude(&self) -> f32 {
+        self.values.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap()
     }
 }

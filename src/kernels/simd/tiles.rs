@@ -118,7 +118,12 @@ impl<E: Element> Product<'_, E> {
             // SAFETY: the caller vouches for the extents.
             move || unsafe {
                 let Self { a, b, depth, accumulate, ahead, .. } = *self;
-                let mut left = a.data.as_ptr().add(row * a.row_step);
+                let mut left = [a.data.as_ptr(); H];
+                for i in 0..H {
+                    left[i] = left[i].add((row + i) * a.row_step);
+                }
+                // The compiler would otherwise step from row to row in the loop, with an addition each.
+                let (left, mut at) = (if H > 4 { std::hint::black_box(left) } else { left }, 0);
                 let mut right = b.data.as_ptr().add(column);
                 let mut sums = [[simd.zero(); W]; H];
                 for _ in 0..depth {
@@ -130,12 +135,12 @@ impl<E: Element> Product<'_, E> {
                         }
                     }
                     for i in 0..H {
-                        let factor = simd.splat(*left.add(i * a.row_step));
+                        let factor = *left[i].add(at);
                         for j in 0..W {
-                            sums[i][j] = simd.fma_in_order(factor, vectors[j], sums[i][j]);
+                            sums[i][j] = simd.fma_scalar(factor, vectors[j], sums[i][j]);
                         }
                     }
-                    (left, right) = (left.wrapping_add(a.column_step), right.wrapping_add(b.step));
+                    (at, right) = (at + a.column_step, right.wrapping_add(b.step));
                 }
                 for i in 0..H {
                     for j in 0..W {

@@ -206,9 +206,18 @@ struct TextModel {
     context_length: usize,
 }
 
-impl CausalLm for TextModel {
-    fn forward(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
-        let mut x = scaled_by_width(self.token_embd.forward(tokens), 0.5);
+impl TextModel {
+    fn embed(&self, tokens: &Tensor) -> Tensor {
+        scaled_by_width(self.token_embd.forward(tokens), 0.5)
+    }
+
+    fn run(
+        &self,
+        mut x: Tensor,
+        tokens: &Tensor,
+        positions: &Tensor,
+        cache: &mut KvCache,
+    ) -> Tensor {
         let inputs = self.per_layer.as_ref().map(|embedding| embedding.forward(tokens, &x));
         for (layer, block) in self.blk.iter().enumerate() {
             let input = inputs.as_ref().map(|inputs| inputs.select(2, layer));
@@ -216,10 +225,34 @@ impl CausalLm for TextModel {
         }
         x
     }
+}
+
+impl CausalLm for TextModel {
+    fn forward(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
+        self.run(self.embed(tokens), tokens, positions, cache)
+    }
+
+    fn input_embeddings(&self, tokens: &Tensor) -> Option<Tensor> {
+        Some(self.embed(tokens))
+    }
+
+    fn forward_embeddings(
+        &self,
+        embeddings: &Tensor,
+        tokens: &Tensor,
+        positions: &Tensor,
+        cache: &mut KvCache,
+    ) -> Option<Tensor> {
+        Some(self.run(embeddings.clone(), tokens, positions, cache))
+    }
 
     fn logits(&self, hidden: &Tensor) -> Tensor {
         let logits = self.output.forward(&self.output_norm.forward(hidden));
         self.logit_cap.map(|cap| (&logits / cap).tanh() * cap).unwrap_or(logits)
+    }
+
+    fn last_hidden_state(&self, hidden: &Tensor) -> Tensor {
+        self.output_norm.forward(hidden)
     }
 
     fn vocab_size(&self) -> usize {

@@ -112,17 +112,41 @@ struct Gpt2Model {
     output: Linear,
 }
 
-impl CausalLm for Gpt2Model {
-    fn forward(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
-        let mut x = self.token_embd.forward(tokens) + self.position_embd.forward(positions);
+impl Gpt2Model {
+    fn run(&self, embeddings: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
+        let mut x = embeddings + self.position_embd.forward(positions);
         for (layer, block) in self.blk.iter().enumerate() {
             x = block.forward(&x, cache.layer(layer));
         }
         x
     }
+}
+
+impl CausalLm for Gpt2Model {
+    fn forward(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
+        self.run(&self.token_embd.forward(tokens), positions, cache)
+    }
+
+    fn input_embeddings(&self, tokens: &Tensor) -> Option<Tensor> {
+        Some(self.token_embd.forward(tokens))
+    }
+
+    fn forward_embeddings(
+        &self,
+        embeddings: &Tensor,
+        _: &Tensor,
+        positions: &Tensor,
+        cache: &mut KvCache,
+    ) -> Option<Tensor> {
+        Some(self.run(embeddings, positions, cache))
+    }
 
     fn logits(&self, hidden: &Tensor) -> Tensor {
         self.output.forward(&self.output_norm.forward(hidden))
+    }
+
+    fn last_hidden_state(&self, hidden: &Tensor) -> Tensor {
+        self.output_norm.forward(hidden)
     }
 
     fn vocab_size(&self) -> usize {

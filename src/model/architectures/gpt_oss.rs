@@ -86,7 +86,7 @@ impl Architecture for GptOss {
         let alpha = config.positive(ALPHA)?.unwrap_or(0.0);
         let limit = config.positive(LIMIT)?.unwrap_or(0.0);
         let clamped_swiglu = move |gate: &Tensor, up: &Tensor| {
-            let gate = gate.clamp(f32::NEG_INFINITY, limit);
+            let gate = gate.clamp_max(limit);
             (up.clamp(-limit, limit) + 1.0) * (&gate * (&gate * alpha).sigmoid())
         };
         config.ignore(&["feed_forward_length"]);

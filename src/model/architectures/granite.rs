@@ -93,7 +93,7 @@ impl Architecture for Granite {
             let block = Block::new(config, mixer, config.feed_forward(layer)?)?;
             Ok(block.residual_scale(config.positive("residual_scale")?))
         })?;
-        let decoder = decoder.embedding_scale(config.positive("embedding_scale")?);
+        let decoder = decoder.input_scale(config.positive("embedding_scale")?);
         Ok(Box::new(decoder.logit_divisor(config.positive("logit_scale")?)))
     }
 }

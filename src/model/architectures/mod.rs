@@ -2,6 +2,7 @@
 //!
 //! They use the public API alone, so any of them can be copied into another crate and changed.
 
+mod bert;
 mod deepseek;
 mod gemma2;
 mod gemma3;
@@ -26,6 +27,7 @@ use ggml_torch::model::architecture::Architecture;
 
 pub const BUILT_IN: &[&dyn Architecture] = &[
     &llama::Llama,
+    &bert::Bert,
     &deepseek::DeepSeek,
     &gemma2::Gemma2,
     &gemma3::Gemma3,

@@ -68,8 +68,7 @@ struct Phi3Model {
 }
 
 impl Phi3Model {
-    fn run(&self, tokens: &Tensor, at: &Tensor, rope: &RopeConfig, cache: &mut KvCache) -> Tensor {
-        let mut x = self.token_embd.forward(tokens);
+    fn run(&self, mut x: Tensor, at: &Tensor, rope: &RopeConfig, cache: &mut KvCache) -> Tensor {
         for (layer, block) in self.blk.iter().enumerate() {
             x = block.forward(&x, at, rope, cache.layer(layer));
         }
@@ -79,11 +78,35 @@ impl Phi3Model {
 
 impl CausalLm for Phi3Model {
     fn forward(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
-        self.run(tokens, positions, &self.short_rope, cache)
+        self.run(self.token_embd.forward(tokens), positions, &self.short_rope, cache)
     }
 
     fn forward_long(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
-        self.run(tokens, positions, &self.long_rope, cache)
+        self.run(self.token_embd.forward(tokens), positions, &self.long_rope, cache)
+    }
+
+    fn input_embeddings(&self, tokens: &Tensor) -> Option<Tensor> {
+        Some(self.token_embd.forward(tokens))
+    }
+
+    fn forward_embeddings(
+        &self,
+        embeddings: &Tensor,
+        _: &Tensor,
+        positions: &Tensor,
+        cache: &mut KvCache,
+    ) -> Option<Tensor> {
+        Some(self.run(embeddings.clone(), positions, &self.short_rope, cache))
+    }
+
+    fn forward_embeddings_long(
+        &self,
+        embeddings: &Tensor,
+        _: &Tensor,
+        positions: &Tensor,
+        cache: &mut KvCache,
+    ) -> Option<Tensor> {
+        Some(self.run(embeddings.clone(), positions, &self.long_rope, cache))
     }
 
     fn short_length(&self) -> Option<usize> {
@@ -92,6 +115,10 @@ impl CausalLm for Phi3Model {
 
     fn logits(&self, hidden: &Tensor) -> Tensor {
         self.output.forward(&self.output_norm.forward(hidden))
+    }
+
+    fn last_hidden_state(&self, hidden: &Tensor) -> Tensor {
+        self.output_norm.forward(hidden)
     }
 
     fn vocab_size(&self) -> usize {

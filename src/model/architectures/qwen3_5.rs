@@ -285,6 +285,9 @@ struct DeltaNet {
     activation: Activation,
     #[module(skip)]
     sizes: Sizes,
+    /// As the weight of an RMS norm, it gives a length of 1 in the same pass.
+    #[module(skip)]
+    to_unit_length: Tensor,
 }
 
 /// The projections to how much each head writes, and to how fast it forgets.
@@ -316,6 +319,7 @@ impl DeltaNet {
             ssm_out: config.linear("ssm_out", values, width),
             activation: config.activation()?,
             sizes,
+            to_unit_length: ctx.full(sizes.key_dim, (sizes.key_dim as f32).powf(-0.5)).contiguous(),
         })
     }
 }
@@ -336,7 +340,9 @@ impl Layer for DeltaNet {
 
         let qkv = self.activation.forward(&self.ssm_conv1d.forward(&qkv, cache, 0));
         let qkv = qkv.split_with_sizes([2 * key_heads * key_dim, heads * value_dim], -1);
-        let qk = l2_normalized(&qkv[0].reshape((b, t, 2 * key_heads, key_dim))).chunk(2, 2);
+        let qk = qkv[0].reshape((b, t, 2 * key_heads, key_dim));
+        let qk =
+            qk.rms_norm(key_dim, Some(&self.to_unit_length), 1e-6 / key_dim as f32).chunk(2, 2);
         let tiles = if self.sizes.is_tiled { heads / key_heads } else { 1 };
         let [q, k] = [0, 1].map(|which| Tensor::cat(&vec![qk[which].clone(); tiles], 2));
         let v = qkv[1].reshape((b, t, heads, value_dim));
@@ -347,9 +353,4 @@ impl Layer for DeltaNet {
         cache.set_state(1, after);
         self.ssm_out.forward(&(self.ssm_norm.forward(&y).flatten(2, 3) * gate.silu()))
     }
-}
-
-fn l2_normalized(x: &Tensor) -> Tensor {
-    let size = x.size(-1) as f32;
-    x.rms_norm(x.size(-1), None, 1e-6 / size) / size.sqrt()
 }

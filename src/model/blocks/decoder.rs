@@ -23,6 +23,7 @@ pub struct Decoder {
     output_norm: Keyed<RMSNorm>,
     output: Linear,
     embedding_scale: Option<f32>,
+    input_scale: Option<f32>,
     logit_divisor: Option<f32>,
     logit_cap: Option<f32>,
     context_length: usize,
@@ -40,15 +41,21 @@ impl Decoder {
             output: config.head(&token_embd),
             token_embd,
             embedding_scale: None,
+            input_scale: None,
             logit_divisor: None,
             logit_cap: None,
             context_length: config.count("context_length")?,
         })
     }
 
-    /// Multiplies the embeddings.
+    /// Multiplies the embeddings of tokens.
     pub fn embedding_scale(self, scale: Option<f32>) -> Self {
         Self { embedding_scale: scale, ..self }
+    }
+
+    /// Multiplies the first layer's input, and so [`SoftTokens`](crate::model::SoftTokens) too.
+    pub fn input_scale(self, scale: Option<f32>) -> Self {
+        Self { input_scale: scale, ..self }
     }
 
     /// Divides the logits.
@@ -66,21 +73,47 @@ impl Decoder {
         self.output_norm.key = key.into();
         self
     }
-}
 
-impl CausalLm for Decoder {
-    fn forward(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
-        let mut x = scaled(self.token_embd.forward(tokens), self.embedding_scale);
+    fn embed(&self, tokens: &Tensor) -> Tensor {
+        scaled(self.token_embd.forward(tokens), self.embedding_scale)
+    }
+
+    fn run(&self, embeddings: Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
+        let mut x = scaled(embeddings, self.input_scale);
         for (layer, block) in self.blk.iter().enumerate() {
             x = block.forward(&x, positions, cache.layer(layer));
         }
         x
+    }
+}
+
+impl CausalLm for Decoder {
+    fn forward(&self, tokens: &Tensor, positions: &Tensor, cache: &mut KvCache) -> Tensor {
+        self.run(self.embed(tokens), positions, cache)
+    }
+
+    fn input_embeddings(&self, tokens: &Tensor) -> Option<Tensor> {
+        Some(self.embed(tokens))
+    }
+
+    fn forward_embeddings(
+        &self,
+        embeddings: &Tensor,
+        _: &Tensor,
+        positions: &Tensor,
+        cache: &mut KvCache,
+    ) -> Option<Tensor> {
+        Some(self.run(embeddings.clone(), positions, cache))
     }
 
     fn logits(&self, hidden: &Tensor) -> Tensor {
         let logits = self.output.forward(&self.output_norm.forward(hidden));
         let logits = scaled(logits, self.logit_divisor.map(f32::recip));
         self.logit_cap.map(|cap| (&logits / cap).tanh() * cap).unwrap_or(logits)
+    }
+
+    fn last_hidden_state(&self, hidden: &Tensor) -> Tensor {
+        self.output_norm.forward(hidden)
     }
 
     fn vocab_size(&self) -> usize {

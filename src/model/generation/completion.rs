@@ -30,7 +30,8 @@ pub struct LogProbs {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum StopReason {
-    /// It has as many tokens as were asked for.
+    /// It has as many tokens as were asked for, or a constraint has
+    /// [ended it](super::Constraint::steer) for lack of more.
     MaxTokens,
     /// The session can hold no more tokens.
     ContextFull,
@@ -38,6 +39,8 @@ pub enum StopReason {
     EndToken,
     /// The text reached a stop string.
     StopString,
+    /// The [`Constraint`](super::Constraint) allows nothing more.
+    Complete,
 }
 
 /// A whole generation.
@@ -52,6 +55,9 @@ pub struct Completion {
     pub log_probs: Vec<LogProbs>,
     /// Why the generation ended.
     pub stop: StopReason,
+    /// After a [`BeamSearch`](super::BeamSearch), what it ranked the text by: transformers'
+    /// `sequences_scores`.
+    pub score: Option<f32>,
     /// How many of the prompt's tokens were in the session's cache already. The last never counts.
     pub reused_tokens: usize,
     /// The time taken to reach the first token.

@@ -1,7 +1,8 @@
 //! [`GenerateOptions`].
 
-use super::Sampling;
+use super::constraint::ConstraintSource;
 use super::sampling::setters;
+use super::{BeamSearch, Constraint, Sampling};
 use crate::CancelToken;
 use crate::text::Tokenizer;
 
@@ -11,6 +12,8 @@ use crate::text::Tokenizer;
 pub struct GenerateOptions {
     pub(super) max_tokens: Option<usize>,
     pub(super) sampling: Sampling,
+    pub(super) beams: Option<BeamSearch>,
+    pub(super) constraint: Option<ConstraintSource>,
     pub(super) tokenizer: Option<Tokenizer>,
     pub(super) stop_strings: Vec<String>,
     pub(super) reply: bool,
@@ -43,6 +46,20 @@ impl GenerateOptions {
         self
     }
 
+    /// Allows only the tokens that `constraint` does. Each sequence starts from a clone of it.
+    pub fn constraint(self, constraint: impl Constraint + Clone + 'static) -> Self {
+        Self { constraint: Some(ConstraintSource::new(constraint)), ..self }
+    }
+
+    /// Generates the best text that `search` finds. A step comes once all the beams agree on it.
+    ///
+    /// Processors, penalties and a constraint apply to each beam's log-probabilities. With a
+    /// temperature above 0, continuations are drawn, as in transformers' beam sampling. Beams do not
+    /// speculate, and an [`Engine`](super::Engine) refuses them.
+    pub fn beams(self, search: BeamSearch) -> Self {
+        Self { beams: Some(search), ..self }
+    }
+
     /// Reports the log-probability of each token, and of this many of the likeliest ones.
     pub fn log_probs(self, likeliest: usize) -> Self {
         Self { log_probs: Some(likeliest), ..self }
@@ -58,7 +75,8 @@ impl GenerateOptions {
         /// How each token is chosen.
         sampling: Sampling,
         /// Decodes the tokens as a text of their own, as a chat's reply is, and not as the rest of
-        /// the prompt. SentencePiece's space before the first word is then left out.
+        /// the prompt. SentencePiece's space before the first word is then left out, unless there
+        /// is a constraint.
         reply: bool,
         /// Treats end tokens as any other.
         ignore_eos: bool,

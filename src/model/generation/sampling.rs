@@ -7,12 +7,14 @@ use std::sync::Arc;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64;
 
+use super::constraint::Forkable;
 use super::logits::{self, Scored};
 use crate::{Error, Result};
 
 /// Changes the logits before each token is chosen. Closures of this signature implement it.
 pub trait LogitsProcessor: Send + Sync {
-    /// `tokens` is the sequence so far, prompt included. A logit of -inf forbids its token.
+    /// `tokens` is the sequence so far, prompt included, with any
+    /// [`SoftTokens`](crate::model::SoftTokens). A logit of -inf forbids its token.
     fn process(&self, tokens: &[u32], logits: &mut [f32]);
 }
 
@@ -150,7 +152,7 @@ impl Sampling {
             let mut recent = tokens[tokens.len().saturating_sub(self.repeat_last_n)..].to_vec();
             recent.sort_unstable();
             for repeats in recent.chunk_by(u32::eq) {
-                let logit = &mut logits.to_mut()[repeats[0] as usize];
+                let Some(logit) = logits.to_mut().get_mut(repeats[0] as usize) else { break };
                 *logit *=
                     if *logit > 0.0 { self.repeat_penalty.recip() } else { self.repeat_penalty };
                 *logit -= repeats.len() as f32 * self.frequency_penalty + self.presence_penalty;
@@ -193,8 +195,17 @@ impl Default for Sampling {
     }
 }
 
-/// The state of sampling for one sequence.
-pub(super) struct Sampler {
+/// Chooses the tokens of one sequence, for a decoding loop of your own.
+///
+/// ```
+/// use ggml_torch::model::{Sampler, Sampling};
+///
+/// let mut sampler = Sampler::new(&Sampling::random().top_k(2).seed(1))?;
+/// assert_ne!(sampler.sample(&[], &[1.0, 0.5, 2.0])?, 1);
+/// # Ok::<(), ggml_torch::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Sampler {
     settings: Sampling,
     rng: Pcg64,
     /// The most surprise that Mirostat allows, in bits.
@@ -202,28 +213,90 @@ pub(super) struct Sampler {
 }
 
 impl Sampler {
+    /// It fails if a setting is out of range.
     pub fn new(settings: &Sampling) -> Result<Self> {
         settings.check()?;
         let rng = settings.seed.map_or_else(Pcg64::from_os_rng, Pcg64::seed_from_u64);
         Ok(Self { settings: settings.clone(), rng, mu: 2.0 * f64::from(settings.mirostat_tau) })
     }
 
-    /// The token to follow `tokens`, all of which must index `logits`.
+    /// The token to follow `tokens`, which the penalties and processors look at.
     pub fn sample(&mut self, tokens: &[u32], logits: &[f32]) -> Result<u32> {
-        let logits = self.settings.adjusted(tokens, logits);
-        let (best, max) = logits::best(&logits)?;
+        self.sample_within(tokens, logits, None)
+    }
+
+    pub(super) fn sample_within(
+        &mut self,
+        tokens: &[u32],
+        logits: &[f32],
+        constraint: Option<&mut Box<dyn Forkable>>,
+    ) -> Result<u32> {
+        let mut logits = self.settings.adjusted(tokens, logits);
+        let mut drawn = self.draw(&logits)?;
+        if let Some(constraint) = constraint
+            && !constraint.surely_allows(drawn.0)
+        {
+            constraint.mask(logits.to_mut())?;
+            drawn = self.draw(&logits)?;
+        }
+        let ((token, surprise), Sampling { mirostat_tau: tau, mirostat_eta: eta, .. }) =
+            (drawn, &self.settings);
+        self.mu -= f64::from(*eta) * (surprise - f64::from(*tau));
+        Ok(token)
+    }
+
+    pub(super) fn for_beams(settings: &Sampling) -> Result<Self> {
+        if settings.mirostat != 0 {
+            return Err(Error::InvalidArgument("Mirostat cannot be used in a beam search".into()));
+        }
+        Self::new(settings)
+    }
+
+    /// The tokens that may follow a beam, among them its `count` best, with their log-probabilities.
+    ///
+    /// Each has noise, to add before the best of all the beams' are taken. Gumbel noise makes that
+    /// a draw without replacement.
+    pub(super) fn continuations(
+        &mut self,
+        tokens: &[u32],
+        logits: &[f32],
+        constraint: Option<&mut Box<dyn Forkable>>,
+        count: usize,
+    ) -> Result<Vec<(Scored, f64)>> {
+        let excess = logits::log_sum_exp(logits)?;
+        let log_probs = Vec::from_iter(logits.iter().map(|logit| logit - excess));
+        let mut log_probs = self.settings.adjusted(tokens, &log_probs);
+        constraint.map_or(Ok(()), |constraint| constraint.mask(log_probs.to_mut()))?;
+        // A dead end is this beam's alone.
+        if log_probs.iter().all(|&log_prob| log_prob == f32::NEG_INFINITY) {
+            return Ok(Vec::new());
+        }
+        let ((_, max), temperature) = (logits::best(&log_probs)?, self.settings.temperature);
+        if temperature <= 0.0 {
+            let best = logits::top(&log_probs, count, f32::MIN);
+            return Ok(best.into_iter().map(|scored| (scored, 0.0)).collect());
+        }
+        let noisy = |(token, log_prob): Scored| {
+            ((token, log_prob / temperature), -(-self.rng.random::<f64>().ln()).ln())
+        };
+        Ok(self.settings.shortlist(&log_probs, max).into_iter().map(noisy).collect())
+    }
+
+    /// A token, and its surprise in bits.
+    fn draw(&mut self, logits: &[f32]) -> Result<(u32, f64)> {
+        let (best, max) = logits::best(logits)?;
         let temperature = f64::from(self.settings.temperature);
         if temperature <= 0.0 {
-            return Ok(best);
+            return Ok((best, 0.0));
         }
         let weight = |logit: f32| (f64::from(logit - max) / temperature).exp();
         let candidates = match self.settings.mirostat {
-            0 => self.settings.shortlist(&logits, max),
-            1 => logits::top(&logits, self.zipf_count(&logits), f32::MIN),
+            0 => self.settings.shortlist(logits, max),
+            1 => logits::top(logits, self.zipf_count(logits), f32::MIN),
             _ => {
                 let total: f64 = logits.iter().copied().map(weight).sum();
                 let below_max = temperature * (total.ln() - self.mu * std::f64::consts::LN_2);
-                logits::top(&logits, usize::MAX, max + below_max.min(0.0) as f32)
+                logits::top(logits, usize::MAX, max + below_max.min(0.0) as f32)
             }
         };
 
@@ -234,10 +307,7 @@ impl Sampler {
             left < 0.0
         });
         let (token, logit) = drawn.unwrap_or((best, max));
-
-        let Sampling { mirostat_tau: tau, mirostat_eta: eta, .. } = self.settings;
-        self.mu -= f64::from(eta) * (-(weight(logit) / total).log2() - f64::from(tau));
-        Ok(token)
+        Ok((token, -(weight(logit) / total).log2()))
     }
 
     /// Mirostat 1: how many tokens give the wanted surprise, if probabilities follow Zipf's law.

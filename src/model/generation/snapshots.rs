@@ -32,8 +32,11 @@ struct Entry {
 impl Snapshots {
     /// Adds the state of `cache` after `len` tokens, which are more than at any other snapshot.
     pub fn push(&mut self, cache: &KvCache, len: usize, logits: Option<&[f32]>) {
-        let entry = Entry { snapshot: Snapshot::of(cache, len), logits: logits.map(Arc::from) };
-        self.entries.push(entry);
+        self.add(Snapshot::of(cache, len), logits);
+    }
+
+    pub fn add(&mut self, snapshot: Snapshot, logits: Option<&[f32]>) {
+        self.entries.push(Entry { snapshot, logits: logits.map(Arc::from) });
         // The last is the cache's own state, and a draft that misses returns to the one before.
         self.thin_out(2, MAX_BYTES);
     }
@@ -43,10 +46,45 @@ impl Snapshots {
     pub fn release_latest(&mut self) {
         let mut lengths = self.entries.iter().rev().map(|entry| entry.snapshot.len());
         let (Some(latest), before) = (lengths.next(), lengths.next().unwrap_or(0)) else { return };
-        let is_marked = self.prompt_marks.contains(&latest) || self.prefill_mark == latest;
-        if !is_marked && latest - before < INTERVAL {
+        if !self.is_marked(latest) && latest - before < INTERVAL {
             self.entries.pop();
         }
+    }
+
+    /// Whether a snapshot after `len` tokens would outlast [`release_latest`](Self::release_latest).
+    pub fn is_due(&self, len: usize) -> bool {
+        self.is_marked(len) || len - self.latest() >= INTERVAL
+    }
+
+    fn is_marked(&self, len: usize) -> bool {
+        self.prompt_marks.contains(&len) || self.prefill_mark == len
+    }
+
+    /// The last, and those that a next turn or a regeneration would return to.
+    pub fn worth_saving(
+        &self,
+        cache: &KvCache,
+    ) -> impl Iterator<Item = (&Snapshot, Option<&[f32]>)> {
+        let wanted = self.entries.iter().enumerate().filter(move |(at, Entry { snapshot, .. })| {
+            (at + 1 == self.entries.len() || self.worth(*at).0)
+                && snapshot.reaches(cache, snapshot.len())
+        });
+        wanted.map(|(_, entry)| (&entry.snapshot, entry.logits.as_deref()))
+    }
+
+    /// The length of the last snapshot.
+    pub fn latest(&self) -> usize {
+        self.entries.last().map_or(0, |entry| entry.snapshot.len())
+    }
+
+    /// Their memory, beyond that of `cache`, which has `len` tokens.
+    pub fn bytes(&self, cache: &KvCache, len: usize) -> usize {
+        let bytes = |entry: &Entry| {
+            let is_own = entry.snapshot.len() == len && cache.has_state();
+            let logits = entry.logits.as_deref().map_or(0, size_of_val);
+            logits + if is_own { 0 } else { entry.snapshot.bytes() }
+        };
+        self.entries.iter().map(bytes).sum()
     }
 
     /// To be called before `cache` is given `tokens` more.
@@ -58,8 +96,8 @@ impl Snapshots {
     }
 
     /// The logits that follow the first `len` tokens, if they were kept.
-    pub fn logits_after(&self, len: usize) -> Option<&[f32]> {
-        self.entries.iter().rfind(|entry| entry.snapshot.len() == len)?.logits.as_deref()
+    pub fn logits_after(&self, len: usize) -> Option<Arc<[f32]>> {
+        self.entries.iter().rfind(|entry| entry.snapshot.len() == len)?.logits.clone()
     }
 
     /// Brings `cache` as near to `len` tokens as it can without passing them, and says how near.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 
 use super::{GgufConfig, HfConfig, TensorMap};
-use crate::model::{CausalLm, architectures};
+use crate::model::{CausalLm, TextEncoder, architectures};
 use crate::{Error, Result};
 
 /// All that is particular to a family of language models.
@@ -68,6 +68,12 @@ pub trait Architecture: Send + Sync + 'static {
     /// States how its tensors' names and values differ from the usual ones, which `map` starts with.
     fn tensors(&self, _config: &GgufConfig, _map: &mut TensorMap) -> Result<()> {
         Ok(())
+    }
+
+    /// For a family that gives embeddings and no text: declares its module, which an
+    /// [`Embedder`](crate::model::Embedder) runs. [`build`](Self::build) then gives an error.
+    fn build_encoder(&self, _config: &GgufConfig) -> Result<Option<Box<dyn TextEncoder>>> {
+        Ok(None)
     }
 
     /// Declares the module, whose keys are GGUF's tensor names. The weights are loaded afterwards.

@@ -7,15 +7,54 @@ use super::weight::{Source, Weight};
 use super::weights::Weights;
 use super::{Architecture, GgufConfig, HfConfig, TensorMap, quantized, spellings};
 use crate::checkpoint::{Checkpoint, Gguf, Metadata};
-use crate::model::CausalLm;
-use crate::nn::StateDict;
+use crate::model::{CausalLm, TextEncoder};
+use crate::nn::{Module, StateDict};
 use crate::{Context, Error, LoadReport, Result};
 
 pub(super) struct Blueprint {
     pub config: GgufConfig,
     pub map: TensorMap,
     /// No weights are in it yet.
-    pub module: Box<dyn CausalLm>,
+    pub module: Built,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// An encoder is an error.
+    Generate,
+    /// A decoder needs no head.
+    Embed,
+    Convert,
+}
+
+pub(super) enum Built {
+    Decoder(Box<dyn CausalLm>),
+    Encoder(Box<dyn TextEncoder>),
+}
+
+impl Built {
+    fn new(architecture: &dyn Architecture, config: &GgufConfig, purpose: Purpose) -> Result<Self> {
+        if purpose != Purpose::Generate
+            && let Some(encoder) = architecture.build_encoder(config)?
+        {
+            return Ok(Self::Encoder(encoder));
+        }
+        architecture.build(config).map(Self::Decoder)
+    }
+
+    pub fn as_mut(&mut self) -> &mut dyn Module {
+        match self {
+            Self::Decoder(module) => &mut **module,
+            Self::Encoder(module) => &mut **module,
+        }
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        match self {
+            Self::Decoder(module) => module.vocab_size(),
+            Self::Encoder(module) => module.vocab_size(),
+        }
+    }
 }
 
 impl Blueprint {
@@ -25,10 +64,12 @@ impl Blueprint {
         checkpoint: &Checkpoint,
         registry: &Registry,
         replacement: Option<&StateDict>,
+        purpose: Purpose,
     ) -> Result<Self> {
         let (architecture, mut config, map) = match checkpoint.gguf() {
+            Some(file) if file.is_pretrained() => read_pretrained(ctx, checkpoint, registry)?,
             Some(file) => read_gguf(ctx, file, registry)?,
-            None => read_folder(ctx, checkpoint, registry)?,
+            None => read_folder(ctx, checkpoint, registry, purpose)?,
         };
         if config.weights.iter().next().is_none() {
             return Err(Error::format(checkpoint.path(), "it holds no weights"));
@@ -37,19 +78,19 @@ impl Blueprint {
             replace_weights(&mut config.weights, state);
         }
         config.note_extensions()?;
-        let mut module = architecture.build(&config)?;
+        let mut module = Built::new(architecture, &config, purpose)?;
         config.check_unread_keys()?;
 
-        let wanted = module.state_dict();
+        let wanted = module.as_mut().state_dict();
         spellings::fit_to(&mut config.weights, &wanted)?;
-        spellings::declare_scales(&mut *module, &config.weights, &wanted);
+        spellings::declare_scales(module.as_mut(), &config.weights, &wanted);
         let mut blueprint = Self { config, map, module };
         blueprint.check(checkpoint.gguf().is_some() || replacement.is_some()).map(|()| blueprint)
     }
 
     /// Compares names and shapes before any weight is read, and reports in the checkpoint's terms.
     fn check(&mut self, has_gguf_names: bool) -> Result<()> {
-        let (wanted, mut report) = (self.module.state_dict(), LoadReport::default());
+        let (wanted, mut report) = (self.module.as_mut().state_dict(), LoadReport::default());
         let stored = wanted.iter().filter(|(key, _)| self.config.weights.get(key).is_some());
         let stored = HashSet::<_>::from_iter(stored.map(|(_, x)| x.identity()));
         for (key, slot) in wanted.iter() {
@@ -100,21 +141,44 @@ pub(super) fn read_gguf<'a>(
     Ok((architecture, config, map))
 }
 
-fn read_folder<'a>(
+/// A loaded model's own state dict, which was saved with its `config.json`.
+fn read_pretrained<'a>(
     ctx: &Context,
-    folder: &Checkpoint,
+    file: &Checkpoint,
     registry: &'a Registry,
 ) -> Result<Restated<'a>> {
-    let mut hf = HfConfig::read(folder)?;
-    let architecture = registry.by_model_type(folder.architecture()?, hf.model_type())?;
+    let (architecture, mut config, map) = restate(ctx, file, registry, &mut HfConfig::read(file)?)?;
+    replace_weights(&mut config.weights, &file.state_dict(ctx)?);
+    Ok((architecture, config, map))
+}
+
+/// What `config.json` says, with no weights yet.
+fn restate<'a>(
+    ctx: &Context,
+    checkpoint: &Checkpoint,
+    registry: &'a Registry,
+    hf: &mut HfConfig,
+) -> Result<Restated<'a>> {
+    let architecture = registry.by_model_type(checkpoint.architecture()?, hf.model_type())?;
     let name = architecture.names().first().copied().unwrap_or(hf.model_type());
     let mut config = GgufConfig::new(ctx, name, &Metadata::new(), Weights::default());
-    let stored = quantized::weights_of(folder, &hf)?;
-    architecture.describe(&mut hf, &mut config)?;
+    architecture.describe(hf, &mut config)?;
     let mut map = complete(architecture, &mut config)?;
     if hf.is_wrapped {
         map.model += ".language_model";
     }
+    Ok((architecture, config, map))
+}
+
+fn read_folder<'a>(
+    ctx: &Context,
+    folder: &Checkpoint,
+    registry: &'a Registry,
+    purpose: Purpose,
+) -> Result<Restated<'a>> {
+    let mut hf = HfConfig::read(folder)?;
+    let (architecture, mut config, map) = restate(ctx, folder, registry, &mut hf)?;
+    let stored = quantized::weights_of(folder, &hf)?;
     folder.require_weights()?;
 
     let layers = config.count("block_count")?;
@@ -136,9 +200,16 @@ fn read_folder<'a>(
     }
     config.weights.check_experts(config.optional_count("expert_count")?.unwrap_or(0))?;
 
+    // sentence-transformers saves a decoder without its head.
+    let is_for_embeddings = || folder.folder().is_some_and(|at| at.join("modules.json").exists());
+    let needs_head = match purpose {
+        Purpose::Generate => true,
+        Purpose::Embed => false,
+        Purpose::Convert => !is_for_embeddings(),
+    };
     if hf.get("tie_word_embeddings")? == Some(true) {
         config.weights.tie()?;
-    } else if config.weights.get("output.weight").is_none() {
+    } else if needs_head && config.weights.get("output.weight").is_none() {
         let mut report = LoadReport::default();
         report.missing.extend(map.source("output.weight").map(|(name, _)| name));
         return Err(Error::StateDict(report));

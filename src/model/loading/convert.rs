@@ -7,10 +7,12 @@ use std::sync::Arc;
 use half::f16;
 
 use super::architecture::Registry;
-use super::blueprint::Blueprint;
+use super::blueprint::{Blueprint, Purpose};
 use super::file_type::Proportions;
+use super::sampling_defaults::sampling_keys;
 use super::{Architecture, FileType, GgufConfig};
 use crate::checkpoint::{Array, Checkpoint, Entry, Metadata, Value, Writer};
+use crate::model::embedding::Settings;
 use crate::nn::StateDict;
 use crate::{Context, DType, Error, Result, Tensor, text};
 
@@ -88,8 +90,13 @@ pub fn convert(
             format!("{} is part of the model being converted: write another file", path.display());
         return Err(Error::InvalidArgument(why));
     }
-    let Blueprint { config, module, .. } =
-        Blueprint::new(ctx, checkpoint, &options.registry, options.weights.as_ref())?;
+    let Blueprint { config, module, .. } = Blueprint::new(
+        ctx,
+        checkpoint,
+        &options.registry,
+        options.weights.as_ref(),
+        Purpose::Convert,
+    )?;
     let metadata = metadata(checkpoint, &config, module.vocab_size(), options.file_type)?;
     let entries = entries(&config, options.file_type)?;
     warn(&config, &entries);
@@ -146,7 +153,7 @@ fn metadata(
     file_type: FileType,
 ) -> Result<Metadata> {
     let mut all = Metadata::new();
-    if let Some(file) = source.gguf() {
+    if let Some(file) = source.gguf().filter(|file| !file.is_pretrained()) {
         let own = format!("{}.", source.architecture()?);
         let is_kept = |key: &str| {
             key != "general.alignment" && !key.starts_with("quantize.") && !key.starts_with(&own)
@@ -171,9 +178,24 @@ fn metadata(
     out.insert("general.file_type", file_type.gguf_id());
     out.insert("general.quantization_version", 2_u32);
     out.insert(config.whole("vocab_size"), vocab_size as u32);
+    if let Some(file) = source.gguf().filter(|file| file.is_pretrained()) {
+        out.merge(text::gguf_metadata_of_whole(file.metadata(), vocab_size)?);
+    }
     if let Some(folder) = source.folder() {
         out.insert("general.name", name_of(folder));
         out.merge(text::gguf_metadata(folder, vocab_size)?);
+        match sampling_keys(source) {
+            Ok(keys) => out.merge(keys),
+            Err(error) => log::warn!("the file will not recommend a sampling: {error}"),
+        }
+        match Settings::of_folder(folder) {
+            Ok(None) => {}
+            Ok(Some(settings)) => settings.write(&mut out, config.name()),
+            Err(error) => log::warn!("the file will not give the model's embeddings: {error}"),
+        }
+    }
+    if let Some(&[types, _]) = config.tensor_sizes("token_types.weight").as_deref() {
+        out.insert("tokenizer.ggml.token_type_count", types as u32);
     }
     Ok(out)
 }

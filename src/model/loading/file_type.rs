@@ -75,7 +75,7 @@ impl FileType {
         };
         let is_mixed = matches!(self, Self::Q4_K_M | Self::Q5_K_M);
         let wanted = match name.strip_suffix(".weight").unwrap_or(name) {
-            "ffn_gate_inp" | "ffn_gate_inp_shexp" | "position_embd" => DType::F32,
+            "ffn_gate_inp" | "ffn_gate_inp_shexp" | "position_embd" | "token_types" => DType::F32,
             _ if !usual.is_quantized() || usual == DType::Q8_0 => usual,
             "output" => DType::Q6_K,
             "token_embd" if model.is_tied => DType::Q6_K,
@@ -89,13 +89,7 @@ impl FileType {
             }
             _ => usual,
         };
-        let smaller_blocks = match wanted {
-            DType::Q4_K => DType::Q5_0,
-            DType::Q5_K => DType::Q5_1,
-            _ => DType::Q8_0,
-        };
-        let fits = |dtype: &DType| row.is_multiple_of(dtype.block_size());
-        [wanted, smaller_blocks].into_iter().find(fits).unwrap_or(DType::F16)
+        wanted.for_rows_of(row)
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::architecture::Registry;
-use super::blueprint::Blueprint;
+use super::blueprint::{Blueprint, Built, Purpose};
 use super::weight::Weight;
 use super::{Architecture, Origin, Placement};
 use crate::checkpoint::{Checkpoint, Gguf, StoredTensor};
@@ -90,42 +90,20 @@ impl Model {
         checkpoint: &Checkpoint,
         options: &LoadOptions,
     ) -> Result<Self> {
-        let own = checkpoint.architecture().ok().and_then(|name| options.modules.get(name));
-        let (mut module, state, homes, origin) = match own {
-            Some(build) => {
-                let module = build(ctx, checkpoint)?;
-                let bytes = |key: &str| checkpoint.tensor(key).map(StoredTensor::nbytes);
-                let homes = options.placement.resolve(ctx, &module.state_dict(), bytes)?;
-                let origin =
-                    checkpoint.gguf().map(|file| Origin::of_gguf(ctx, file, &options.registry));
-                (module, checkpoint.state_dict(ctx)?, homes, origin.unwrap_or_default())
+        match Loaded::new(ctx, checkpoint, options, Purpose::Generate)? {
+            Loaded { module: Built::Decoder(module), origin } => {
+                Self::loaded(ctx, checkpoint, module, origin)
             }
-            None => {
-                let Blueprint { module, config, map } =
-                    Blueprint::new(ctx, checkpoint, &options.registry, None)?;
-                let bytes = |key: &str| {
-                    let weight = config.weights.get(key)?;
-                    Some(weight.stored_dtype().bytes(weight.sizes()?.iter().product()))
-                };
-                let declared = module.state_dict();
-                let homes = options.placement.resolve(ctx, &declared, bytes)?;
-                // Each goes on its way before the next is read, so the host never holds them all.
-                let load = |(key, weight): (&str, &Weight)| {
-                    let mut tensor = weight.load(ctx, key)?;
-                    if let Some(home) = homes.get(key) {
-                        tensor = tensor.sent_to(home)?;
-                        weight.release();
-                    }
-                    Ok((key.to_owned(), tensor))
-                };
-                let wanted = config.weights.iter().filter(|(key, _)| declared.get(key).is_some());
-                let state = wanted.map(load).collect::<Result<StateDict>>()?;
-                (module, state, homes, Origin::new(config.name(), map))
-            }
-        };
-        module.load_state_dict(&state)?;
-        drop(state);
-        module.place(&|key| homes.get(key).cloned())?;
+            _ => unreachable!("no encoder is built to generate"),
+        }
+    }
+
+    pub(super) fn loaded(
+        ctx: &Context,
+        checkpoint: &Checkpoint,
+        module: Box<dyn CausalLm>,
+        origin: Origin,
+    ) -> Result<Self> {
         let mut model = Self::from_box(ctx, module);
         model.origin = origin;
         model.set_end_tokens(text::declared_end_tokens(checkpoint)?);
@@ -140,5 +118,63 @@ impl Model {
         self.set_end_tokens(end_tokens);
         self.origin = Origin::of_gguf(self.context(), file, &Registry::default());
         Ok(())
+    }
+}
+
+/// A module with its weights in their places.
+pub(super) struct Loaded {
+    pub module: Built,
+    pub origin: Origin,
+}
+
+impl Loaded {
+    pub fn new(
+        ctx: &Context,
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let own = checkpoint.architecture().ok().and_then(|name| options.modules.get(name));
+        let (mut module, state, homes, origin) = match own {
+            Some(build) => {
+                let module = build(ctx, checkpoint)?;
+                let bytes = |key: &str| checkpoint.tensor(key).map(StoredTensor::nbytes);
+                let homes = options.placement.resolve(ctx, &module.state_dict(), bytes)?;
+                let origin =
+                    checkpoint.gguf().map(|file| Origin::of_gguf(ctx, file, &options.registry));
+                (
+                    Built::Decoder(module),
+                    checkpoint.state_dict(ctx)?,
+                    homes,
+                    origin.unwrap_or_default(),
+                )
+            }
+            None => {
+                let Blueprint { mut module, config, map } =
+                    Blueprint::new(ctx, checkpoint, &options.registry, None, purpose)?;
+                let bytes = |key: &str| {
+                    let weight = config.weights.get(key)?;
+                    Some(weight.stored_dtype().bytes(weight.sizes()?.iter().product()))
+                };
+                let declared = module.as_mut().state_dict();
+                let homes = options.placement.resolve(ctx, &declared, bytes)?;
+                // Each goes on its way before the next is read, so the host never holds them all.
+                let load = |(key, weight): (&str, &Weight)| {
+                    let mut tensor = weight.load(ctx, key)?;
+                    if let Some(home) = homes.get(key) {
+                        tensor = tensor.sent_to(home)?;
+                        weight.release();
+                    }
+                    Ok((key.to_owned(), tensor))
+                };
+                let wanted = config.weights.iter().filter(|(key, _)| declared.get(key).is_some());
+                let state = wanted.map(load).collect::<Result<StateDict>>()?;
+                (module, state, homes, Origin::new(&config, map))
+            }
+        };
+        module.as_mut().load_state_dict(&state)?;
+        drop(state);
+        module.as_mut().place(&|key| homes.get(key).cloned())?;
+        Ok(Self { module, origin })
     }
 }

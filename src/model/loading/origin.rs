@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use super::TensorMap;
+use twox_hash::XxHash64;
+
 use super::architecture::Registry;
 use super::blueprint::read_gguf;
 use super::tensor_map::Target;
 use super::tensor_rule::Edit;
-use crate::checkpoint::Gguf;
+use super::{GgufConfig, TensorMap};
+use crate::checkpoint::{Gguf, Metadata};
 use crate::{Context, Error, Result, Tensor};
 
 /// Without an [`Architecture`](super::Architecture), names and values translate to themselves.
@@ -15,6 +17,7 @@ use crate::{Context, Error, Result, Tensor};
 pub struct Origin {
     architecture: Option<String>,
     map: Option<Arc<TensorMap>>,
+    settings_hash: u64,
 }
 
 /// What a pair of LoRA matrices becomes in the model.
@@ -26,14 +29,22 @@ pub(crate) enum Translated {
 }
 
 impl Origin {
-    pub(super) fn new(architecture: &str, map: TensorMap) -> Self {
-        Self { architecture: Some(architecture.into()), map: Some(Arc::new(map)) }
+    pub(super) fn new(config: &GgufConfig, map: TensorMap) -> Self {
+        let settings_hash = hash_settings(config.name(), &config.keys);
+        Self { architecture: Some(config.name().into()), map: Some(Arc::new(map)), settings_hash }
     }
 
     /// For a module that was declared by hand. Its file may still be of a known architecture.
     pub(super) fn of_gguf(ctx: &Context, file: &Gguf, registry: &Registry) -> Self {
         let map = read_gguf(ctx, file, registry).ok().map(|(_, _, map)| Arc::new(map));
-        Self { architecture: file.metadata().get("general.architecture").ok().flatten(), map }
+        let name: Option<&str> = file.metadata().get("general.architecture").ok().flatten();
+        let settings_hash = name.map_or(0, |name| hash_settings(name, file.metadata()));
+        Self { architecture: name.map(Into::into), map, settings_hash }
+    }
+
+    /// It differs between checkpoints that compute differently with the same weights.
+    pub(crate) fn settings_hash(&self) -> u64 {
+        self.settings_hash
     }
 
     pub(crate) fn architecture(&self) -> Option<&str> {
@@ -123,6 +134,14 @@ impl Origin {
             })
         })
     }
+}
+
+/// Of the keys below `architecture`, in any order.
+fn hash_settings(architecture: &str, metadata: &Metadata) -> u64 {
+    let prefix = format!("{architecture}.");
+    let settings = metadata.iter().filter(|(key, _)| key.starts_with(&prefix));
+    let hash = |(key, value)| XxHash64::oneshot(0, format!("{key} {value}").as_bytes());
+    settings.map(hash).fold(0, u64::wrapping_add)
 }
 
 fn check_linear(name: &str, edits: &[Edit]) -> Result<()> {

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use super::HfConfig;
 use super::hf_config::unsupported;
 use crate::checkpoint::{Checkpoint, StoredTensor};
-use crate::{Context, DType, Error, Result, Tensor};
+use crate::{Context, DType, Error, Result, Tensor, fallible};
 
 /// One weight as a checkpoint holds it.
 #[derive(Clone)]
@@ -135,8 +135,7 @@ impl Stored {
                 Ok((&values * scales).to(self.dtype()))
             }
             Self::Mxfp4 { nibbles, exponents } => {
-                let (mut bytes, len) = (Vec::new(), nibbles.nbytes() + exponents.nbytes());
-                bytes.try_reserve_exact(len).map_err(|_| Error::out_of_host_memory(len))?;
+                let mut bytes = fallible::with_capacity(nibbles.nbytes() + exponents.nbytes())?;
                 let (nibbles, exponents) = (nibbles.raw()?, exponents.raw()?);
                 for (pairs, &exponent) in nibbles.as_chunks::<16>().0.iter().zip(&*exponents) {
                     // Here neighbours share a byte. In ggml, values that are 16 apart do.

@@ -5,8 +5,7 @@ use super::weight::Weight;
 use super::weights::Weights;
 use super::{TensorMap, split_layer};
 use crate::Result;
-use crate::model::CausalLm;
-use crate::nn::{ExpertLinear, Linear, StateDict, layers_mut};
+use crate::nn::{ExpertLinear, Linear, Module, StateDict, layers_mut};
 
 /// Layers that a file may hold as one, and their parts in the order of its rows.
 const FUSED: [(&str, &[&str]); 2] = [
@@ -62,7 +61,7 @@ fn unfused(key: &str, weight: &Weight, wanted: &StateDict) -> Option<Vec<(String
 }
 
 /// Gives each layer a place for the factor that a file holds beside its weight, as for NVFP4.
-pub(super) fn declare_scales(module: &mut dyn CausalLm, weights: &Weights, wanted: &StateDict) {
+pub(super) fn declare_scales(module: &mut dyn Module, weights: &Weights, wanted: &StateDict) {
     let is_extra = |path: &str| {
         let key = format!("{path}.scale");
         weights.get(&key).is_some() && wanted.get(&key).is_none()

@@ -143,19 +143,20 @@ impl TensorMap {
     }
 
     pub(super) fn leaves_out(&self, name: &str) -> bool {
-        let name = unwrapped(name).join(".");
+        let name = self.unwrapped(name).join(".");
         self.left_out.iter().any(|pattern| pattern.find(&name).is_some())
     }
 
     /// The block that transformers' tensor `name` is in, and the parts of its name there.
     pub(super) fn locate<'a>(&self, name: &'a str) -> (Option<usize>, Vec<&'a str>) {
-        let mut parts = unwrapped(name);
-        let layer = match parts[..] {
-            [blocks, layer, ..] if blocks == self.blocks => layer.parse().ok(),
-            _ => None,
-        };
-        parts.drain(..if layer.is_some() { 2 } else { 0 });
+        let (mut parts, blocks) = (self.unwrapped(name), Vec::from_iter(self.blocks.split('.')));
+        let layer = parts.strip_prefix(&blocks[..]).and_then(|rest| rest.first()?.parse().ok());
+        parts.drain(..if layer.is_some() { blocks.len() + 1 } else { 0 });
         (layer, parts)
+    }
+
+    fn unwrapped<'a>(&self, name: &'a str) -> Vec<&'a str> {
+        name.split('.').skip_while(|part| WRAPPERS.contains(part) || *part == self.model).collect()
     }
 
     /// What becomes of transformers' tensor `name`.
@@ -204,10 +205,6 @@ fn rule(from: &str, to: &str, is_layer: bool) -> TensorRule {
 fn push(rules: &mut Vec<TensorRule>, rule: TensorRule) -> &mut TensorRule {
     rules.push(rule);
     rules.last_mut().expect("it was just added")
-}
-
-fn unwrapped(name: &str) -> Vec<&str> {
-    name.split('.').skip_while(|part| WRAPPERS.contains(part)).collect()
 }
 
 fn matches<'a>(

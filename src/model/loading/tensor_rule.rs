@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Error, Result, Tensor};
+use crate::{Result, Tensor, fallible};
 
 /// One entry of a [`TensorMap`](super::TensorMap). Its methods add steps, which run in order.
 ///
@@ -196,8 +196,7 @@ impl Selection {
         let periods = sizes[..=dim].iter().product::<usize>() / self.period;
         sizes[dim] = sizes[dim] / self.period * self.len();
 
-        let (mut bytes, len) = (Vec::new(), periods * self.len() * stride);
-        bytes.try_reserve_exact(len).map_err(|_| Error::out_of_host_memory(len))?;
+        let mut bytes = fallible::with_capacity(periods * self.len() * stride)?;
         for run in self.runs(periods) {
             bytes.extend_from_slice(&source[run.start * stride..run.end * stride]);
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::quantized::Stored;
 use super::tensor_rule::Edit;
-use crate::{Context, DType, Error, Result, Tensor};
+use crate::{Context, DType, Error, Result, Tensor, fallible};
 
 #[derive(Clone)]
 pub(in crate::model) struct Weight {
@@ -137,8 +137,7 @@ impl Weight {
 
     fn stack(&self, ctx: &Context) -> Result<Tensor> {
         let (dtype, sizes) = (self.stored_dtype(), self.stored_sizes());
-        let (mut bytes, len) = (Vec::new(), dtype.bytes(sizes.iter().product()));
-        bytes.try_reserve_exact(len).map_err(|_| Error::out_of_host_memory(len))?;
+        let mut bytes = fallible::with_capacity(dtype.bytes(sizes.iter().product()))?;
         for part in self.parts() {
             bytes.extend_from_slice(&part.load(ctx)?.bytes()?);
             part.tensor().release();

@@ -64,8 +64,7 @@ impl KeyValues {
     ) -> Tensor {
         let [batch, _, tokens, _] = self.check(query, new, options);
         if self.len() == 0 && !self.holds_the_like_of(new) {
-            // A comparison with PyTorch would report the cache's rounding as a mistake.
-            let dtype = if trace::is_on() { DType::F32 } else { self.dtype };
+            let dtype = self.dtype_for(new.iter().map(|x| x.size(3)).chain([value_dim]));
             let empty =
                 |x: &&Tensor| x.context().new_tensor(dtype, (batch, x.size(1), 0, x.size(3)));
             // The rows, and the few lists with a number for each.
@@ -179,6 +178,16 @@ impl KeyValues {
         new[0].dims()
     }
 
+    /// The type to keep rows of these widths in.
+    pub fn dtype_for(&self, mut widths: impl Iterator<Item = usize>) -> DType {
+        match widths.all(|width| width.is_multiple_of(self.dtype.block_size())) {
+            // A comparison with PyTorch would report the cache's rounding as a mistake.
+            _ if trace::is_on() => DType::F32,
+            true => self.dtype,
+            false => DType::F16,
+        }
+    }
+
     fn holds_the_like_of(&self, new: &[&Tensor]) -> bool {
         let alike = |(old, new): (&Tensor, &&Tensor)| {
             old.context() == new.context()
@@ -221,13 +230,12 @@ impl KeyValues {
     /// Moves to new tensors with room for `tokens` more, leaving out what the window has passed.
     fn make_room(&mut self, tokens: usize) {
         let kept = self.kept();
-        let rows: Vec<_> = (0..self.rows.len()).map(|row| (&*self, row)).collect();
         let needed = self.used().min(kept) + tokens;
         // Untouched capacity takes no memory, so doubling wastes none.
         let capacity =
             if self.used() > kept { needed + STEP } else { needed.max(2 * self.capacity()) };
         let was_computed = self.used() > 0 && !self.tensors.iter().any(Tensor::is_pending);
-        if let Some(moved) = Self::from_rows(&rows, kept, capacity) {
+        if let Some(moved) = self.moved(kept, capacity) {
             *self = moved;
         }
         if was_computed {
@@ -237,25 +245,50 @@ impl KeyValues {
         }
     }
 
-    /// The given rows, each with its last `kept` tokens at most. `None` if one is unused.
-    pub fn from_rows(sources: &[(&Self, usize)], kept: usize, capacity: usize) -> Option<Self> {
-        let first = sources.first()?.0;
-        let (mut rows, mut parts) = (Vec::new(), vec![Vec::new(); first.tensors.len()]);
-        for &(source, at) in sources {
-            let row = *source.rows.get(at)?;
-            let count = row.used().min(kept);
-            for (parts, old) in parts.iter_mut().zip(&source.tensors) {
-                let (ctx, [_, heads, _, width]) = (old.context(), old.dims());
-                let new =
-                    ctx.new_tensor(old.dtype(), (1, heads, capacity.next_multiple_of(STEP), width));
+    /// A copy in new tensors, with the last `kept` tokens of each row at most. `None` if it has no rows.
+    fn moved(&self, kept: usize, capacity: usize) -> Option<Self> {
+        self.rows.first()?;
+        let copy = |old: &Tensor| {
+            let (ctx, [_, heads, _, width]) = (old.context(), old.dims());
+            let sizes = (1, heads, capacity.next_multiple_of(STEP), width);
+            let copy_row = |(at, row): (usize, &Row)| {
+                let (count, empty) = (row.used().min(kept), ctx.new_tensor(old.dtype(), sizes));
                 let tokens = old.narrow(0, at, 1).narrow(2, row.used() - count, count);
-                parts.push(new.set_rows(&ctx.arange(count), &tokens));
-            }
-            rows.push(Row { len: row.len, dropped: row.len - count, written: count });
+                if count == 0 { empty } else { empty.set_rows(&ctx.arange(count), &tokens) }
+            };
+            Tensor::cat(&Vec::from_iter(self.rows.iter().enumerate().map(copy_row)), 0)
+        };
+        let shortened = |row: &Row| {
+            let written = row.used().min(kept);
+            Row { len: row.len, dropped: row.len - written, written }
+        };
+        Some(Self {
+            tensors: self.tensors.iter().map(copy).collect(),
+            rows: self.rows.iter().map(shortened).collect(),
+            window: self.window,
+            value_dim: self.value_dim,
+            ..self.unused()
+        })
+    }
+
+    /// One like this, which has one row, for a sequence of `len` tokens that ends with `saved`.
+    /// `None` if they do not fit it.
+    pub fn refilled(&self, saved: &[Tensor], len: usize) -> Option<Self> {
+        let Some(keys) = saved.first() else { return Some(self.clone()) };
+        let used = *keys.sizes().get(2)?;
+        let row = Row { len, dropped: len.checked_sub(used)?, written: used };
+        let fits = saved.iter().all(|x| x.dim() == 4 && x.size(2) == used)
+            && self.holds_the_like_of(&Vec::from_iter(saved))
+            && row.reaches_back(len, self.window);
+        // A token that has been computed leads the new tensors to its device.
+        let kept = usize::from(!self.tensors.iter().any(Tensor::is_pending));
+        let mut own = self.moved(kept, used + STEP).filter(|_| fits)?;
+        for (tensor, saved) in own.tensors.iter_mut().zip(saved) {
+            let saved = if saved.dtype() == tensor.dtype() { saved } else { &saved.float() };
+            *tensor = tensor.set_rows(&keys.context().arange(used), saved);
         }
-        let tensors = parts.iter().map(|parts| Tensor::cat(parts, 0)).collect();
-        let (window, value_dim) = (first.window, first.value_dim);
-        Some(Self { tensors, rows, window, value_dim, ..first.unused() })
+        own.rows = vec![Row { written: used.max(1), ..row }];
+        Some(own)
     }
 
     /// An empty one for the same cache.
@@ -304,6 +337,23 @@ impl KeyValues {
 
     pub fn capacity(&self) -> usize {
         self.tensors.first().map_or(0, |keys| keys.size(2))
+    }
+
+    /// Moves to new tensors, for a sequence with these `inputs`. The copying is pending.
+    pub fn unshare(&mut self, inputs: SharedInputs) {
+        self.inputs = inputs;
+        *self = self.moved(usize::MAX, self.used() + STEP).unwrap_or_else(|| self.unused());
+    }
+
+    /// The memory that it takes. On the host, slots that were never written take none.
+    pub fn bytes(&self) -> usize {
+        let written = self.rows.iter().map(|row| row.written).max().unwrap_or(0);
+        let bytes = |tensor: &Tensor| {
+            let [batch, heads, capacity, width] = tensor.dims();
+            let slots = if tensor.is_on_a_device() { capacity } else { written };
+            tensor.dtype().bytes(batch * heads * slots * width)
+        };
+        self.tensors.iter().map(bytes).sum()
     }
 }
 

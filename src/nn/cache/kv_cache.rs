@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::key_values::KeyValues;
+use super::packed::Packed;
 use super::shared_inputs::SharedInputs;
 use crate::nn::LayerCache;
 use crate::{DType, Error, Result, Tensor};
@@ -30,19 +31,30 @@ pub struct KvCache {
     dtype: DType,
     pub(super) layers: Vec<LayerCache>,
     inputs: SharedInputs,
+    pub(super) packed: Option<Packed<Self>>,
 }
 
 impl KvCache {
     /// An empty cache of F16 values.
     pub fn new() -> Self {
-        Self { dtype: DType::F16, layers: Vec::new(), inputs: SharedInputs::default() }
+        Self {
+            dtype: DType::F16,
+            layers: Vec::new(),
+            inputs: SharedInputs::default(),
+            packed: None,
+        }
     }
 
-    /// An empty cache of F16 or F32 values.
+    /// An empty cache of F16, F32 or Q8_0 values.
+    ///
+    /// Q8_0 takes 53% of F16's memory. Its blocks have 32 values, so a layer whose heads are no
+    /// multiple of that keeps F16.
     pub fn with_dtype(dtype: DType) -> Result<Self> {
         match dtype {
-            DType::F16 | DType::F32 => Ok(Self { dtype, ..Self::new() }),
-            _ => Err(Error::InvalidArgument(format!("a cache holds f16 or f32, not {dtype}"))),
+            DType::F16 | DType::F32 | DType::Q8_0 => Ok(Self { dtype, ..Self::new() }),
+            _ => {
+                Err(Error::InvalidArgument(format!("a cache holds f16, f32 or q8_0, not {dtype}")))
+            }
         }
     }
 
@@ -52,7 +64,10 @@ impl KvCache {
             let unused = LayerCache::new(KeyValues::new(self.dtype, self.inputs.clone()));
             let more = (index - self.layers.len()).saturating_add(1);
             crate::tensor::must(crate::fallible::reserve(&mut self.layers, more));
-            self.layers.resize(index + 1, unused);
+            for at in self.layers.len()..=index {
+                let packed = self.packed.as_mut().map(|packed| packed.take_layer(at));
+                self.layers.push(LayerCache { packed, ..unused.clone() });
+            }
         }
         &mut self.layers[index]
     }
@@ -61,11 +76,15 @@ impl KvCache {
     ///
     /// Recurrent state does not count its tokens, so this stays 0 for a model with no attention.
     pub fn len(&self) -> usize {
-        self.key_values().map(KeyValues::len).max().unwrap_or(0)
+        match &self.packed {
+            Some(packed) => packed.len(&self.layers),
+            None => self.key_values().map(KeyValues::len).max().unwrap_or(0),
+        }
     }
 
     /// Whether it holds neither tokens nor recurrent state.
     pub fn is_empty(&self) -> bool {
+        self.refuse_packing();
         self.len() == 0 && !self.has_state()
     }
 
@@ -79,6 +98,7 @@ impl KvCache {
 
     /// Forgets every token and all recurrent state, and keeps the memory for keys and values.
     pub fn reset(&mut self) {
+        self.refuse_packing();
         for layer in &mut self.layers {
             layer.key_values.truncate(0);
             layer.states.clear();
@@ -92,6 +112,7 @@ impl KvCache {
     /// keep a clone. Without state, undoing the last call of [`LayerCache::attend`] always works,
     /// also when its evaluation failed.
     pub fn truncate(&mut self, len: usize) -> Result<()> {
+        self.refuse_packing();
         if len == 0 {
             self.reset();
             return Ok(());
@@ -109,20 +130,53 @@ impl KvCache {
         Ok(())
     }
 
-    /// A batch of the given rows, each from a cache of one model that has been used.
-    ///
-    /// The copying is pending: evaluate the [`tensors`](Self::tensors) to let go of the sources.
-    pub(crate) fn from_rows(rows: &[(&Self, usize)]) -> Self {
-        let Some(&(first, _)) = rows.first() else { return Self::new() };
-        let layer = |index: usize| {
-            let sources = rows.iter().map(|&(cache, row)| (&cache.layers[index], row));
-            LayerCache::from_rows(&Vec::from_iter(sources))
-        };
-        Self {
-            dtype: first.dtype,
-            layers: (0..first.layers.len()).map(layer).collect(),
-            inputs: first.inputs.clone(),
+    /// Sequences that share a pass have no one length.
+    fn refuse_packing(&self) {
+        self.packed.iter().for_each(Packed::refuse);
+    }
+
+    /// A new cache of the same type.
+    pub(crate) fn blank(&self) -> Self {
+        Self { dtype: self.dtype, ..Self::new() }
+    }
+
+    /// An empty cache of the same type, for another sequence that reads the same encoder's output.
+    pub(crate) fn emptied(&self) -> Self {
+        let mut empty = self.blank();
+        for (index, layer) in self.layers.iter().enumerate().filter(|(_, at)| at.cross.is_some()) {
+            empty.layer(index).cross.clone_from(&layer.cross);
         }
+        empty
+    }
+
+    /// The keys and values of an encoder's output.
+    pub(crate) fn cross_tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.layers.iter().flat_map(|layer| &layer.cross).flat_map(|cross| &cross.0)
+    }
+
+    pub(crate) fn has_cross(&self) -> bool {
+        self.cross_tensors().next().is_some()
+    }
+
+    /// Moves the keys and values to memory of their own. The copying is pending.
+    pub(crate) fn unshare(&mut self) {
+        self.inputs = SharedInputs::default();
+        self.layers.iter_mut().for_each(|layer| layer.key_values.unshare(self.inputs.clone()));
+    }
+
+    /// Copies each state that is one row of a batch's, to let go of the rest. That is pending too.
+    pub(crate) fn unshare_states(&mut self) {
+        for state in self.layers.iter_mut().flat_map(|layer| &mut layer.states).flatten() {
+            if state.numel() < state.whole().numel() {
+                *state = state.deep_clone();
+            }
+        }
+    }
+
+    /// The memory that it takes.
+    pub(crate) fn bytes(&self) -> usize {
+        let states = self.states().map(|state| state.dtype().bytes(state.numel()));
+        self.key_values().map(KeyValues::bytes).chain(states).sum()
     }
 
     /// All the tensors that it holds. Evaluating them fills the cache and no more.

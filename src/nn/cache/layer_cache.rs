@@ -2,7 +2,9 @@
 
 use std::fmt;
 
+use super::cross::{self, Cross};
 use super::key_values::KeyValues;
+use super::packed::Packed;
 use crate::{AttentionOptions, Tensor};
 
 /// The part of a [`KvCache`](crate::nn::KvCache) that belongs to one layer.
@@ -14,11 +16,14 @@ pub struct LayerCache {
     pub(super) key_values: KeyValues,
     /// By slot.
     pub(super) states: Vec<Option<Tensor>>,
+    pub(super) cross: Option<Cross>,
+    /// While several sequences share a pass, it stands in for theirs and holds nothing itself.
+    pub(super) packed: Option<Packed<Self>>,
 }
 
 impl LayerCache {
     pub(super) fn new(key_values: KeyValues) -> Self {
-        Self { key_values, states: Vec::new() }
+        Self { key_values, states: Vec::new(), cross: None, packed: None }
     }
 
     /// Adds `key` and `value` to the cache, and gives the causal attention of `query` over it.
@@ -41,7 +46,7 @@ impl LayerCache {
         value: &Tensor,
         options: &AttentionOptions,
     ) -> Tensor {
-        self.key_values.attend(query, &[key, value], 0, options)
+        self.add_and_attend(query, &[key, value], 0, options)
     }
 
     /// [`attend_with`](Self::attend_with) where each value is the first `value_dim` elements of its
@@ -68,7 +73,21 @@ impl LayerCache {
             "attend_latent: keys {:?} do not hold values of {value_dim} elements",
             key.sizes()
         );
-        self.key_values.attend(query, &[key], value_dim, options)
+        self.add_and_attend(query, &[key], value_dim, options)
+    }
+
+    #[track_caller]
+    fn add_and_attend(
+        &mut self,
+        query: &Tensor,
+        new: &[&Tensor],
+        value_dim: usize,
+        options: &AttentionOptions,
+    ) -> Tensor {
+        match &mut self.packed {
+            Some(packed) => packed.attend(query, new, value_dim, options),
+            None => self.key_values.attend(query, new, value_dim, options),
+        }
     }
 
     /// The attention of a later layer's `query` over this layer's keys and values, once this layer
@@ -87,7 +106,47 @@ impl LayerCache {
     /// ```
     #[track_caller]
     pub fn attend_shared(&self, query: &Tensor, options: &AttentionOptions) -> Tensor {
-        self.key_values.attend_shared(query, options)
+        match &self.packed {
+            Some(packed) => packed.attend_shared(query, options),
+            None => self.key_values.attend_shared(query, options),
+        }
+    }
+
+    /// Keeps the keys and values of an encoder's output for [`attend_cross`](Self::attend_cross),
+    /// in the cache's dtype. Both are `[batch, heads, tokens, head_dim]`.
+    ///
+    /// They are no part of the sequence, so they outlast [`reset`](crate::nn::KvCache::reset).
+    #[track_caller]
+    pub fn set_cross(&mut self, key: &Tensor, value: &Tensor) {
+        let (k, v) = (key.sizes(), value.sizes());
+        assert!(
+            k.len() == 4 && v.len() == 4 && k[..3] == v[..3],
+            "set_cross: keys {k:?} and values {v:?} are not one [batch, heads, tokens, _]"
+        );
+        self.packed.iter().for_each(Packed::refuse);
+        let is_training = key.requires_grad() || value.requires_grad();
+        let dtype = self.key_values.dtype_for([k[3], v[3]].into_iter());
+        // Each head's rows lie together, so that attention reads memory in order.
+        let kept = |x: &Tensor| if is_training { x.clone() } else { x.to(dtype).contiguous() };
+        self.cross = Some(Cross([kept(key), kept(value)]));
+    }
+
+    /// The cross-attention of `query` over what [`set_cross`](Self::set_cross) kept.
+    ///
+    /// ```
+    /// # let ctx = ggml_torch::Context::cpu()?;
+    /// let (q, encoded) = (ctx.randn((1, 4, 3, 16)), ctx.randn((1, 4, 50, 16)));
+    /// let mut cache = ggml_torch::nn::KvCache::new();
+    /// cache.layer(0).set_cross(&encoded, &encoded);
+    /// assert_eq!(cache.layer(0).attend_cross(&q, &Default::default()).sizes(), q.sizes());
+    /// # Ok::<(), ggml_torch::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn attend_cross(&self, query: &Tensor, options: &AttentionOptions) -> Tensor {
+        match &self.packed {
+            Some(packed) => packed.attend_cross(query, options),
+            None => cross::required(self.cross.as_ref()).attend(query, options),
+        }
     }
 
     /// The recurrent state that [`set_state`](Self::set_state) left in `slot`, or `None` at the
@@ -104,7 +163,10 @@ impl LayerCache {
     /// # Ok::<(), ggml_torch::Error>(())
     /// ```
     pub fn state(&self, slot: usize) -> Option<Tensor> {
-        self.states.get(slot)?.clone()
+        match &self.packed {
+            Some(packed) => packed.state(slot),
+            None => self.states.get(slot)?.clone(),
+        }
     }
 
     /// Keeps `state` for the next tokens. Slots count from 0.
@@ -114,31 +176,23 @@ impl LayerCache {
     #[track_caller]
     pub fn set_state(&mut self, slot: usize, state: Tensor) {
         assert!(state.dim() > 0, "set_state: the first dimension is the batch, but there is none");
+        // The end of a prompt's activations would keep all of them alive.
+        let is_small_view = 2 * state.numel() < state.whole().numel();
+        let state = if is_small_view { state.deep_clone() } else { state };
+        match &mut self.packed {
+            Some(packed) => packed.set_state(slot, &state),
+            None => *self.slot(slot) = Some(state),
+        }
+    }
+
+    #[track_caller]
+    pub(super) fn slot(&mut self, slot: usize) -> &mut Option<Tensor> {
         if slot >= self.states.len() {
             let more = (slot - self.states.len()).saturating_add(1);
             crate::tensor::must(crate::fallible::reserve(&mut self.states, more));
             self.states.resize(slot + 1, None);
         }
-        // The end of a prompt's activations would keep all of them alive.
-        let is_small_view = 2 * state.numel() < state.whole().numel();
-        self.states[slot] = Some(if is_small_view { state.deep_clone() } else { state });
-    }
-
-    /// A batch of the given rows, of which there is at least one.
-    pub(super) fn from_rows(sources: &[(&Self, usize)]) -> Self {
-        let first = sources[0].0;
-        let rows = Vec::from_iter(sources.iter().map(|&(layer, row)| (&layer.key_values, row)));
-        let capacity = rows.iter().map(|(source, _)| source.used() + 1).max().unwrap_or(0);
-        let key_values = KeyValues::from_rows(&rows, usize::MAX, capacity);
-        let state = |slot: usize| {
-            let rows =
-                sources.iter().map(|&(layer, row)| Some(layer.state(slot)?.narrow(0, row, 1)));
-            Some(Tensor::cat(&rows.collect::<Option<Vec<_>>>()?, 0))
-        };
-        Self {
-            key_values: key_values.unwrap_or_else(|| first.key_values.unused()),
-            states: (0..first.states.len()).map(state).collect(),
-        }
+        &mut self.states[slot]
     }
 
     pub(super) fn states(&self) -> impl Iterator<Item = &Tensor> {

@@ -1,8 +1,11 @@
 //! All that a model remembers of a sequence.
 
+mod cross;
 mod key_values;
 mod kv_cache;
 mod layer_cache;
+mod packed;
+mod saved;
 mod shared_inputs;
 mod snapshot;
 

@@ -10,15 +10,15 @@ use crate::nn::KvCache;
 #[derive(Clone)]
 pub(crate) struct Snapshot {
     /// The number of tokens so far.
-    len: usize,
-    layers: Vec<Layer>,
+    pub(super) len: usize,
+    pub(super) layers: Vec<Layer>,
 }
 
 #[derive(Clone)]
-struct Layer {
-    states: Vec<Option<Tensor>>,
+pub(super) struct Layer {
+    pub states: Vec<Option<Tensor>>,
     /// `None` while the cache's own keys and values reach back to the snapshot.
-    retired: Option<KeyValues>,
+    pub retired: Option<KeyValues>,
 }
 
 impl Snapshot {

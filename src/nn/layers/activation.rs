@@ -43,6 +43,16 @@ pub enum Activation {
     /// The square of [`Tensor::relu`].
     #[serde(alias = "relu2")]
     ReluSquared,
+    /// [`Tensor::quick_gelu`].
+    QuickGelu,
+    /// [`Tensor::relu6`].
+    Relu6,
+    /// [`Tensor::hardtanh`] with its limits.
+    #[serde(skip)]
+    Hardtanh(f32, f32),
+    /// [`Tensor::logsigmoid`].
+    #[serde(alias = "logsigmoid")]
+    LogSigmoid,
 }
 
 impl Forward for Activation {
@@ -62,6 +72,10 @@ impl Forward for Activation {
             Self::Hardsigmoid => x.hardsigmoid(),
             Self::Hardswish => x.hardswish(),
             Self::ReluSquared => x.relu().square(),
+            Self::QuickGelu => x.quick_gelu(),
+            Self::Relu6 => x.relu6(),
+            Self::Hardtanh(min, max) => x.hardtanh(*min, *max),
+            Self::LogSigmoid => x.logsigmoid(),
         };
         trace::layer(self, x, output)
     }

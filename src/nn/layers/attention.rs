@@ -1,7 +1,7 @@
 //! The attention layer.
 
 use crate::nn::{Forward, LayerCache, Linear, Module};
-use crate::{AttentionOptions, Context, RopeConfig, Tensor};
+use crate::{AttentionOptions, Context, DType, RopeConfig, Tensor};
 
 /// Attention with its four projections, on `[batch, tokens, embed_dim]`.
 ///
@@ -150,7 +150,7 @@ impl MultiheadAttention {
         value: &Tensor,
         options: &AttentionOptions,
     ) -> Tensor {
-        self.attend(query, &self.project(key, value), options)
+        self.attend(query, &self.key_value_heads(key, value), options)
     }
 
     /// The heads of the keys and values, which [`attend`](Self::attend) can use again and again.
@@ -158,6 +158,32 @@ impl MultiheadAttention {
     /// A decoder projects the encoder's output once in this way, and not for every token.
     #[track_caller]
     pub fn project(&self, key: &Tensor, value: &Tensor) -> (Tensor, Tensor) {
+        self.project_as(key, value, DType::F32)
+    }
+
+    /// [`project`](Self::project), kept as `dtype`. A decoder reads all of them for each token, so
+    /// F16 makes that about twice as fast. Q8_0 needs heads that are a multiple of 32.
+    ///
+    /// ```
+    /// use ggml_torch::{AttentionOptions, Context, DType, nn::MultiheadAttention};
+    ///
+    /// let (ctx, all) = (Context::cpu()?, AttentionOptions::new());
+    /// let layer = MultiheadAttention::new(&ctx, 64, 2);
+    /// let (audio, token) = (ctx.randn((1, 100, 64)), ctx.randn((1, 1, 64)));
+    /// let kept = layer.project_as(&audio, &audio, DType::F16);
+    /// let exact = layer.forward(&token, &audio, &audio, &all);
+    /// approx::assert_abs_diff_eq!(layer.attend(&token, &kept, &all), exact, epsilon = 1e-3);
+    /// # Ok::<(), ggml_torch::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn project_as(&self, key: &Tensor, value: &Tensor, dtype: DType) -> (Tensor, Tensor) {
+        // Each head's rows lie together, so that attention reads memory in order.
+        let (keys, values) = self.key_value_heads(key, value);
+        (keys.to(dtype).contiguous(), values.to(dtype).contiguous())
+    }
+
+    #[track_caller]
+    fn key_value_heads(&self, key: &Tensor, value: &Tensor) -> (Tensor, Tensor) {
         let keys = self.turned(self.heads(&self.k_proj, key), &from_zero(key));
         (keys, self.heads(&self.v_proj, value))
     }
@@ -186,6 +212,26 @@ impl MultiheadAttention {
         let q = self.turned(self.heads(&self.q_proj, x), positions);
         let k = self.turned(self.heads(&self.k_proj, x), positions);
         self.mix(&cache.attend_with(&q, &k, &self.heads(&self.v_proj, x), options))
+    }
+
+    /// Projects an encoder's output, and keeps it in `cache` for
+    /// [`forward_cross`](Self::forward_cross).
+    #[track_caller]
+    pub fn set_cross(&self, encoded: &Tensor, cache: &mut LayerCache) {
+        let (keys, values) = self.key_value_heads(encoded, encoded);
+        cache.set_cross(&keys, &values);
+    }
+
+    /// Cross-attention of `x`, at `positions`, over what [`set_cross`](Self::set_cross) kept.
+    #[track_caller]
+    pub fn forward_cross(
+        &self,
+        x: &Tensor,
+        positions: &Tensor,
+        cache: &LayerCache,
+        options: &AttentionOptions,
+    ) -> Tensor {
+        self.mix(&cache.attend_cross(&self.turned(self.heads(&self.q_proj, x), positions), options))
     }
 
     #[track_caller]

@@ -1,5 +1,6 @@
 //! Batch normalization, and its running statistics.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::Mutex;
 
 use crate::backend::lock;
@@ -44,6 +45,7 @@ pub struct BatchNorm2d {
     num_batches_tracked: Tensor,
     eps: f32,
     momentum: f32,
+    affine: bool,
     /// `None` until a mode is chosen.
     training: Option<bool>,
     update: SharedUpdate,
@@ -83,6 +85,7 @@ impl BatchNorm2d {
             num_batches_tracked: ctx.new_tensor(DType::I64, ()),
             eps: 1e-5,
             momentum: 0.1,
+            affine: true,
             training: None,
             update: SharedUpdate::default(),
         }
@@ -98,6 +101,11 @@ impl BatchNorm2d {
     pub fn momentum(self, momentum: f32) -> Self {
         assert!((0.0..=1.0).contains(&momentum), "BatchNorm2d: {momentum} is not a momentum");
         Self { momentum, ..self }
+    }
+
+    /// Whether it has parameters. Without them it has no keys for them, and ignores its `weight` and `bias`.
+    pub fn affine(self, affine: bool) -> Self {
+        Self { affine, ..self }
     }
 
     /// Whether it is in training mode.
@@ -144,20 +152,33 @@ impl BatchNorm2d {
         [self.running_mean, self.running_var, self.num_batches_tracked] = self.updated(&mut update);
     }
 
+    /// `x` is `[batch, channels, ..]`.
     #[track_caller]
-    fn normalize_by_batch(&self, x: &Tensor) -> Tensor {
+    fn normalize(&self, name: &str, x: &Tensor) -> Tensor {
+        let [weight, bias] = [&self.weight, &self.bias].map(|own| self.affine.then_some(own));
+        match self.training() && x.numel() > 0 {
+            true => self.normalize_by_batch(name, x),
+            false => x.batch_norm(&self.running_mean, &self.running_var, weight, bias, self.eps),
+        }
+    }
+
+    #[track_caller]
+    fn normalize_by_batch(&self, name: &str, x: &Tensor) -> Tensor {
         let (sizes, channels) = (x.sizes(), self.running_mean.numel());
-        let count = sizes[0] * sizes[2] * sizes[3];
+        let count = x.numel() / sizes[1];
         assert!(
             sizes[1] == channels && count > 1,
-            "BatchNorm2d: training needs {channels} channels of over one value, not shape {sizes:?}"
+            "{name}: training needs {channels} channels of over one value, not shape {sizes:?}"
         );
-        let x = x.float();
-        let mean = x.mean(keepdim([0, 2, 3]));
+        let (x, others) = (x.float(), Vec::from_iter((0..x.dim()).filter(|&dim| dim != 1)));
+        let mean = x.mean(keepdim(&others));
         let centered = x - &mean;
-        let var = centered.square().mean(keepdim([0, 2, 3]));
-        let [weight, bias] = [&self.weight, &self.bias].map(|x| x.reshape((channels, 1, 1)));
-        let output = centered * ((&var + self.eps).rsqrt() * weight) + bias;
+        let var = centered.square().mean(keepdim(&others));
+        let scale = (&var + self.eps).rsqrt();
+        let output = match self.affine {
+            true => centered * (scale * self.weight.view_as(&var)) + self.bias.view_as(&var),
+            false => centered * scale,
+        };
         self.track(Batch { mean, var, count });
         output
     }
@@ -222,12 +243,7 @@ impl Forward for BatchNorm2d {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         assert!(x.dim() == 4, "BatchNorm2d: shape {:?} is not a batch of images", x.sizes());
-        let (weight, bias) = (Some(&self.weight), Some(&self.bias));
-        let output = match self.training() && x.numel() > 0 {
-            true => self.normalize_by_batch(x),
-            false => x.batch_norm(&self.running_mean, &self.running_var, weight, bias, self.eps),
-        };
-        trace::layer(self, x, output)
+        trace::layer(self, x, self.normalize("BatchNorm2d", x))
     }
 }
 
@@ -238,25 +254,27 @@ impl Module for BatchNorm2d {
     }
 
     fn members(&self) -> Named<MemberRef<'_>> {
-        vec![
+        let mut members = vec![
             ("weight".into(), self.weight.member(false)),
             ("bias".into(), self.bias.member(false)),
             (BUFFERS[0].into(), self.running_mean.member(true)),
             (BUFFERS[1].into(), self.running_var.member(true)),
             (BUFFERS[2].into(), self.num_batches_tracked.member(true)),
             ("eps".into(), self.eps.member(false)),
-        ]
+        ];
+        members.split_off(if self.affine { 0 } else { 2 })
     }
 
     fn members_mut(&mut self) -> Named<MemberMut<'_>> {
         self.apply_update();
-        vec![
+        let mut members = vec![
             ("weight".into(), self.weight.member_mut(false)),
             ("bias".into(), self.bias.member_mut(false)),
             (BUFFERS[0].into(), self.running_mean.member_mut(true)),
             (BUFFERS[1].into(), self.running_var.member_mut(true)),
             (BUFFERS[2].into(), self.num_batches_tracked.member_mut(true)),
-        ]
+        ];
+        members.split_off(if self.affine { 0 } else { 2 })
     }
 }
 
@@ -269,3 +287,63 @@ impl Field for BatchNorm2d {
         Member::Module(self)
     }
 }
+
+/// Declares a layer that differs from [`BatchNorm2d`] only in the ranks that it takes.
+macro_rules! batch_norm {
+    ($name:ident, $ranks:pat, $shapes:literal) => {
+        #[doc = concat!("[`BatchNorm2d`] for `", $shapes, "`, with the same fields.")]
+        #[derive(Clone, Debug, Module)]
+        #[must_use]
+        pub struct $name(BatchNorm2d);
+
+        impl $name {
+            /// A layer that changes nothing until it is loaded or trained.
+            #[track_caller]
+            pub fn new(ctx: &Context, channels: usize) -> Self {
+                Self(BatchNorm2d::new(ctx, channels))
+            }
+
+            /// See [`BatchNorm2d::eps`].
+            pub fn eps(self, eps: f32) -> Self {
+                Self(self.0.eps(eps))
+            }
+
+            /// See [`BatchNorm2d::momentum`].
+            #[track_caller]
+            pub fn momentum(self, momentum: f32) -> Self {
+                Self(self.0.momentum(momentum))
+            }
+
+            /// See [`BatchNorm2d::affine`].
+            pub fn affine(self, affine: bool) -> Self {
+                Self(self.0.affine(affine))
+            }
+        }
+
+        impl Deref for $name {
+            type Target = BatchNorm2d;
+
+            fn deref(&self) -> &BatchNorm2d {
+                &self.0
+            }
+        }
+
+        impl DerefMut for $name {
+            fn deref_mut(&mut self) -> &mut BatchNorm2d {
+                &mut self.0
+            }
+        }
+
+        impl Forward for $name {
+            #[track_caller]
+            fn forward(&self, x: &Tensor) -> Tensor {
+                let (name, sizes) = (stringify!($name), x.sizes());
+                assert!(matches!(x.dim(), $ranks), "{name}: shape {sizes:?} is not {}", $shapes);
+                trace::layer(self, x, self.0.normalize(name, x))
+            }
+        }
+    };
+}
+
+batch_norm!(BatchNorm1d, 2 | 3, "[batch, channels] or [batch, channels, length]");
+batch_norm!(BatchNorm3d, 5, "[batch, channels, depth, height, width]");

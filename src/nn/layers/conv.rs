@@ -4,7 +4,7 @@ use super::linear::initial;
 use crate::nn::inspect::trace;
 use crate::nn::{Forward, Module};
 use crate::tensor::each_dim;
-use crate::{Context, ConvOptions, Shape, Tensor};
+use crate::{Context, ConvOptions, PaddingMode, Shape, Tensor};
 
 /// Declares a layer. Its weight starts with `[out, in / groups]`, or if `$transposed` with
 /// `[in, out / groups]`.
@@ -115,25 +115,48 @@ convolution! {
     ConvTranspose1d, conv_transpose1d, 1, true, "`[in_channels, out_channels / groups, kernel_size]`."
 }
 
-impl Conv1d {
-    /// See [`ConvOptions::same_padding`].
-    pub fn same_padding(self) -> Self {
-        Self { options: self.options.same_padding(), ..self }
-    }
+convolution! {
+    /// [`Tensor::conv3d`] with a learned weight and bias.
+    Conv3d, conv3d, 3, false, "`[out_channels, in_channels / groups, kernel_size..]`."
 }
 
-impl Conv2d {
-    /// See [`ConvOptions::same_padding`].
-    pub fn same_padding(self) -> Self {
-        Self { options: self.options.same_padding(), ..self }
-    }
+convolution! {
+    /// [`Tensor::conv_transpose2d`] with a learned weight and bias.
+    ConvTranspose2d, conv_transpose2d, 2, true, "`[in_channels, out_channels / groups, kernel_size..]`."
 }
 
-impl ConvTranspose1d {
-    /// See [`ConvOptions::output_padding`].
-    pub fn output_padding(self, padding: impl Shape) -> Self {
-        Self { options: self.options.output_padding(padding), ..self }
-    }
+convolution! {
+    /// [`Tensor::conv_transpose3d`] with a learned weight and bias.
+    ConvTranspose3d, conv_transpose3d, 3, true, "`[in_channels, out_channels / groups, kernel_size..]`."
+}
+
+macro_rules! paddings {
+    ($($plain:ident, $transposed:ident;)*) => {$(
+        impl $plain {
+            /// See [`ConvOptions::same_padding`].
+            pub fn same_padding(self) -> Self {
+                Self { options: self.options.same_padding(), ..self }
+            }
+
+            /// See [`ConvOptions::padding_mode`].
+            pub fn padding_mode(self, mode: PaddingMode) -> Self {
+                Self { options: self.options.padding_mode(mode), ..self }
+            }
+        }
+
+        impl $transposed {
+            /// See [`ConvOptions::output_padding`].
+            pub fn output_padding(self, padding: impl Shape) -> Self {
+                Self { options: self.options.output_padding(padding), ..self }
+            }
+        }
+    )*};
+}
+
+paddings! {
+    Conv1d, ConvTranspose1d;
+    Conv2d, ConvTranspose2d;
+    Conv3d, ConvTranspose3d;
 }
 
 #[track_caller]

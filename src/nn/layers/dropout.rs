@@ -44,6 +44,11 @@ impl Dropout {
     pub fn training(&self) -> bool {
         self.training
     }
+
+    /// The probability in the mode that it is in.
+    pub(super) fn current_p(&self) -> f32 {
+        if self.training { self.p } else { 0.0 }
+    }
 }
 
 /// PyTorch's probability of 0.5.
@@ -56,10 +61,6 @@ impl Default for Dropout {
 impl Forward for Dropout {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
-        if !self.training || self.p == 0.0 {
-            return trace::layer(self, x, x.clone());
-        }
-        let is_kept = x.context().rand(x.sizes()).ge(self.p);
-        trace::layer(self, x, x * is_kept.if_else((1.0 - self.p).recip(), 0.0))
+        trace::layer(self, x, x.dropped(self.current_p()))
     }
 }

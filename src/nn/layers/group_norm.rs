@@ -1,11 +1,12 @@
 //! Group normalization.
 
+use super::affine::affine_module;
+use crate::nn::Forward;
 use crate::nn::inspect::trace;
-use crate::nn::{Forward, Module};
 use crate::{Context, Tensor};
 
 /// [`Tensor::group_norm`] with a learned weight and bias.
-#[derive(Clone, Debug, Module)]
+#[derive(Clone, Debug)]
 #[must_use]
 #[non_exhaustive]
 pub struct GroupNorm {
@@ -15,7 +16,10 @@ pub struct GroupNorm {
     pub bias: Tensor,
     groups: usize,
     eps: f32,
+    affine: bool,
 }
+
+affine_module!(GroupNorm, [weight, bias], [groups, eps]);
 
 impl GroupNorm {
     /// Normalizes `channels` in `groups`, which must divide them.
@@ -23,22 +27,30 @@ impl GroupNorm {
     pub fn new(ctx: &Context, groups: usize, channels: usize) -> Self {
         let divides = groups > 0 && channels.is_multiple_of(groups);
         assert!(divides, "GroupNorm: {groups} groups do not divide {channels} channels");
-        Self { weight: ctx.ones(channels), bias: ctx.zeros(channels), groups, eps: 1e-5 }
+        Self {
+            weight: ctx.ones(channels),
+            bias: ctx.zeros(channels),
+            groups,
+            eps: 1e-5,
+            affine: true,
+        }
     }
 
     /// What is added to the variance. The default is 1e-5.
     pub fn eps(self, eps: f32) -> Self {
         Self { eps, ..self }
     }
+
+    /// Whether it has parameters. Without them it has no keys, and ignores its `weight` and `bias`.
+    pub fn affine(self, affine: bool) -> Self {
+        Self { affine, ..self }
+    }
 }
 
 impl Forward for GroupNorm {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
-        trace::layer(
-            self,
-            x,
-            x.group_norm(self.groups, Some(&self.weight), Some(&self.bias), self.eps),
-        )
+        let [weight, bias] = [&self.weight, &self.bias].map(|own| self.affine.then_some(own));
+        trace::layer(self, x, x.group_norm(self.groups, weight, bias, self.eps))
     }
 }

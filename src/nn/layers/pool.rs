@@ -35,35 +35,68 @@ macro_rules! pooling {
     };
 }
 
-pooling! {
-    MaxPool2d, max_pool2d,
-    stride: impl Shape, padding: impl Shape, dilation: impl Shape, ceil_mode: bool
+macro_rules! maxima {
+    ($($name:ident, $function:ident;)*) => {$(
+        pooling! {
+            $name, $function,
+            stride: impl Shape, padding: impl Shape, dilation: impl Shape, ceil_mode: bool
+        }
+    )*};
 }
 
-pooling! {
-    AvgPool2d, avg_pool2d,
-    stride: impl Shape, padding: impl Shape, ceil_mode: bool, count_include_pad: bool,
-    divisor_override: i64
+macro_rules! averages {
+    ($($name:ident, $function:ident;)*) => {$(
+        pooling! {
+            $name, $function,
+            stride: impl Shape, padding: impl Shape, ceil_mode: bool, count_include_pad: bool,
+            divisor_override: i64
+        }
+    )*};
 }
 
-/// [`Tensor::adaptive_avg_pool2d`] as a layer.
-#[derive(Clone, Debug, Module)]
-#[must_use]
-pub struct AdaptiveAvgPool2d {
-    output_size: [usize; 2],
+macro_rules! adaptive {
+    ($($name:ident, $function:ident, $dims:literal;)*) => {$(
+        #[doc = concat!("[`Tensor::", stringify!($function), "`] as a layer.")]
+        #[derive(Clone, Debug, Module)]
+        #[must_use]
+        pub struct $name {
+            output_size: [usize; $dims],
+        }
+
+        impl $name {
+            /// Pools down to `output_size`: one number for all dimensions, or one for each.
+            #[track_caller]
+            pub fn new(output_size: impl Shape) -> Self {
+                let name = stringify!($name);
+                Self { output_size: each_dim(name, "output_size", &output_size.ints(), 0) }
+            }
+        }
+
+        impl Forward for $name {
+            #[track_caller]
+            fn forward(&self, x: &Tensor) -> Tensor {
+                trace::layer(self, x, x.$function(self.output_size))
+            }
+        }
+    )*};
 }
 
-impl AdaptiveAvgPool2d {
-    /// Averages down to `output_size`: one number for both dimensions, or a pair.
-    #[track_caller]
-    pub fn new(output_size: impl Shape) -> Self {
-        Self { output_size: each_dim("AdaptiveAvgPool2d", "output_size", &output_size.ints(), 0) }
-    }
+maxima! {
+    MaxPool1d, max_pool1d;
+    MaxPool2d, max_pool2d;
+    MaxPool3d, max_pool3d;
 }
 
-impl Forward for AdaptiveAvgPool2d {
-    #[track_caller]
-    fn forward(&self, x: &Tensor) -> Tensor {
-        trace::layer(self, x, x.adaptive_avg_pool2d(self.output_size))
-    }
+averages! {
+    AvgPool1d, avg_pool1d;
+    AvgPool2d, avg_pool2d;
+    AvgPool3d, avg_pool3d;
+}
+
+adaptive! {
+    AdaptiveAvgPool1d, adaptive_avg_pool1d, 1;
+    AdaptiveAvgPool2d, adaptive_avg_pool2d, 2;
+    AdaptiveAvgPool3d, adaptive_avg_pool3d, 3;
+    AdaptiveMaxPool1d, adaptive_max_pool1d, 1;
+    AdaptiveMaxPool2d, adaptive_max_pool2d, 2;
 }

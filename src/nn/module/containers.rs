@@ -39,6 +39,30 @@ impl Sequential {
         self.0.push(Box::new(layer));
         self
     }
+
+    /// Adds a function at the end. It takes a position, and has no keys: a tensor that it captures
+    /// is neither saved nor trained.
+    ///
+    /// ```
+    /// use ggml_torch::nn::{Forward, Linear, Sequential};
+    ///
+    /// let ctx = ggml_torch::Context::cpu()?;
+    /// let net = Sequential::new().append_fn(|x| x.mean(1)).append(Linear::new(&ctx, 4, 2));
+    /// assert_eq!(net.forward(&ctx.ones((3, 5, 4))).sizes(), [3, 2]);
+    /// # Ok::<(), ggml_torch::Error>(())
+    /// ```
+    pub fn append_fn(self, function: impl Fn(&Tensor) -> Tensor + Send + Sync + 'static) -> Self {
+        self.append(Function(function))
+    }
+}
+
+#[derive(Module)]
+struct Function<F>(#[module(skip)] F);
+
+impl<F: Fn(&Tensor) -> Tensor + Send + Sync + 'static> Forward for Function<F> {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        self.0(x)
+    }
 }
 
 impl fmt::Debug for Sequential {

@@ -5,7 +5,8 @@ use std::fmt::Debug;
 
 use crate::nn::Module;
 use crate::{
-    AttentionOptions, Context, ConvOptions, DType, Pairing, PoolOptions, RopeConfig, Tensor,
+    AttentionOptions, Context, ConvOptions, DType, GridSampleOptions, InterpolateOptions, Pairing,
+    PoolOptions, RnnOptions, RopeConfig, Tensor,
 };
 
 /// What a field holds. An empty name means that the member is flattened into its owner.
@@ -116,4 +117,5 @@ macro_rules! without_weights {
 without_weights!(|value| Member::Setting(value); bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize);
 without_weights!(|value| Member::Setting(value); f32, f64, String, &'static str, DType, Pairing);
 without_weights!(|value| Member::Setting(value); ConvOptions, PoolOptions);
+without_weights!(|value| Member::Setting(value); GridSampleOptions, InterpolateOptions, RnnOptions);
 without_weights!(|_| Member::Nothing; AttentionOptions, Context, RopeConfig);

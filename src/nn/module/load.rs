@@ -10,6 +10,7 @@ use crate::{Backend, DType, Error, LoadReport, Result, Tensor};
 
 pub(super) fn load(module: MemberMut<'_>, state: &StateDict, strict: bool) -> Result<LoadReport> {
     let slots = slots(module);
+    let state = &*super::weight_norm::computed(state, &slots);
     let state = &*super::packed::unpacked(state, &slots);
     // What each group of tied fields is given, by the first of them that has a key.
     let mut given_to_tie = HashMap::new();
@@ -124,7 +125,11 @@ fn device_of(tensor: &Tensor) -> Option<Backend> {
     tensor.context().scheduler().tensor_backend(tensor).filter(|backend| !backend.is_cpu())
 }
 
-pub(super) fn convert(module: MemberMut<'_>, dtype: DType) -> Result<()> {
+pub(super) fn convert(
+    module: MemberMut<'_>,
+    dtype: DType,
+    filter: &dyn Fn(&str, &Tensor) -> bool,
+) -> Result<Vec<(String, DType)>> {
     if !dtype.is_floating_point() || !dtype.is_writable() {
         return Err(Error::InvalidArgument(format!("weights cannot be converted to {dtype}")));
     }
@@ -132,15 +137,17 @@ pub(super) fn convert(module: MemberMut<'_>, dtype: DType) -> Result<()> {
     slots.retain(|slot| {
         let tensor = &slot.tensor;
         let is_weight = !slot.is_buffer && tensor.dim() > 1;
-        tensor.dtype().is_floating_point()
-            && (dtype == DType::F32
-                || is_weight && tensor.size(-1).is_multiple_of(dtype.block_size()))
+        tensor.dtype().is_floating_point() && (dtype == DType::F32 || is_weight)
     });
+    let refused = slots.iter().filter(|slot| !filter(&slot.key, slot.tensor));
+    let refused = HashSet::<_>::from_iter(refused.map(|slot| slot.tensor.identity()));
+    slots.retain(|slot| !refused.contains(&slot.tensor.identity()));
 
     // One at a time, so that only one weight exists as F32 on the way.
     let mut converted = HashMap::new();
     for slot in &slots {
         if let Entry::Vacant(entry) = converted.entry(slot.tensor.identity()) {
+            let dtype = dtype.for_rows_of(slot.tensor.sizes().last().copied().unwrap_or(1));
             let value = stored_as(slot.tensor, dtype).map_err(|error| match error {
                 Error::InvalidArgument(why) => {
                     Error::InvalidArgument(format!("{}: {why}", slot.key.escape_debug()))
@@ -150,10 +157,13 @@ pub(super) fn convert(module: MemberMut<'_>, dtype: DType) -> Result<()> {
             entry.insert(value);
         }
     }
+    let mut report = Vec::new();
     for slot in slots {
-        *slot.tensor = converted[&slot.tensor.identity()].clone();
+        let value = converted[&slot.tensor.identity()].clone();
+        report.extend((value.dtype() != slot.tensor.dtype()).then(|| (slot.key, value.dtype())));
+        *slot.tensor = value;
     }
-    Ok(())
+    Ok(report)
 }
 
 fn stored_as(weight: &Tensor, dtype: DType) -> Result<Tensor> {

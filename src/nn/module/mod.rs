@@ -11,6 +11,7 @@ pub(crate) mod pattern;
 mod placement;
 mod remap;
 mod state_dict;
+mod weight_norm;
 
 use std::any::Any;
 use std::collections::{HashMap, HashSet};
@@ -90,6 +91,9 @@ pub trait Module: Field + Any + Send + Sync {
     /// is absent follows the field that it is tied to. Tied fields part only if they are given
     /// different values or dtypes.
     ///
+    /// A weight that `state` holds as PyTorch's `weight_norm` does, as a direction and its lengths,
+    /// is [computed](Tensor::weight_norm) from them.
+    ///
     /// A field keeps its device and whether it requires gradients; for a frozen one on the CPU
     /// nothing is copied.
     /// On any missing, unexpected or misshapen key the module is left unchanged, and
@@ -121,7 +125,34 @@ pub trait Module: Field + Any + Send + Sync {
     /// # Ok::<(), ggml_torch::Error>(())
     /// ```
     fn to(&mut self, dtype: DType) -> Result<()> {
-        load::convert(self.member_mut(false), dtype)
+        let fits = |weight: &Tensor| weight.size(-1).is_multiple_of(dtype.block_size());
+        let filter = |_: &str, weight: &Tensor| dtype == DType::F32 || fits(weight);
+        self.to_where(dtype, &filter).map(drop)
+    }
+
+    /// [`to`](Self::to) for the weights that `filter` accepts by their keys and tensors. Gives the
+    /// keys that it converted, each with its new type.
+    ///
+    /// Rows that the blocks of `dtype` do not divide take a type with smaller blocks, or else F16,
+    /// as in [`convert`](crate::model::convert). A tied weight is converted only if `filter`
+    /// accepts it under all of its keys.
+    ///
+    /// ```
+    /// use ggml_torch::nn::{Activation, FeedForward, Module};
+    /// use ggml_torch::{Context, DType};
+    ///
+    /// let mut mlp = FeedForward::gated(&Context::cpu()?, 256, 96, Activation::Silu);
+    /// let converted = mlp.to_where(DType::Q4_K, &|key, _| !key.starts_with("gate"))?;
+    /// assert_eq!(converted[0], ("up_proj.weight".into(), DType::Q4_K));
+    /// assert_eq!(converted[1..], [("down_proj.weight".into(), DType::Q5_0)]);
+    /// # Ok::<(), ggml_torch::Error>(())
+    /// ```
+    fn to_where(
+        &mut self,
+        dtype: DType,
+        filter: &dyn Fn(&str, &Tensor) -> bool,
+    ) -> Result<Vec<(String, DType)>> {
+        load::convert(self.member_mut(false), dtype, filter)
     }
 
     /// Has [`compare`](crate::nn::compare()) check `output` under this module's path: end a `forward`

@@ -1,11 +1,14 @@
 //! Reverse-mode gradients. Each rule records ordinary ops, so gradients are lazy tensors too.
 
 mod attention;
+mod conv;
+mod custom;
 mod formulas;
 mod gradients;
 mod pointwise;
 mod products;
 mod recurrent;
+mod rnn;
 mod rules;
 mod views;
 
@@ -126,7 +129,7 @@ impl Tensor {
     /// It is for ops whose derivative in PyTorch differs from that of their parts, at a tie or an
     /// infinity.
     #[track_caller]
-    fn derived_by<const N: usize>(
+    pub(super) fn derived_by<const N: usize>(
         self,
         inputs: [&Self; N],
         formula: impl Fn(&Self, &Self, [&Self; N]) -> [Self; N] + Send + Sync + 'static,

@@ -18,6 +18,7 @@ pub(super) fn unary(op: Unary, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
         Unary::Expm1 => g * (y + 1.0),
         Unary::Log => g / x,
         Unary::Log2 => g / (x * std::f32::consts::LN_2),
+        Unary::Log10 => g / (x * std::f32::consts::LN_10),
         Unary::Log1p => g / (x + 1.0),
         Unary::Sin => g * x.cos(),
         Unary::Cos => g * -x.sin(),
@@ -55,8 +56,14 @@ pub(super) fn binary(op: Binary, [a, b]: [&Tensor; 2], y: &Tensor, g: &Tensor) -
         Binary::Sub => [g.clone(), -g],
         Binary::Mul => [g * b, g * a],
         Binary::Div => [g / b, -g * (y / b)],
-        Binary::FloorDiv => [zeros_like(g), zeros_like(g)],
+        Binary::FloorDiv | Binary::BitAnd => [zeros_like(g), zeros_like(g)],
         Binary::Remainder => [g.clone(), -g * a.floor_divide(b)],
+        Binary::Fmod => [g.clone(), -g * a.trunc_divide(b)],
+        Binary::Atan2 => {
+            let square = a * a + b * b;
+            let scale = square.eq(0.0).if_else(0.0, square.reciprocal());
+            [g * b * &scale, g * -a * scale]
+        }
         Binary::Pow => {
             let (a, b) = (a.distinct(), b.distinct());
             let base = b.eq(0.0).if_else(0.0, g * (&b * a.pow(&b - 1.0)));

@@ -2,7 +2,7 @@
 //!
 //! A rule records the gradients of all float inputs. Those that nobody needs are never computed.
 
-use super::{attention, pointwise, products, recurrent};
+use super::{attention, conv, pointwise, products, recurrent};
 use crate::graph::{Op, Pooling, Reduction, Rotation};
 use crate::layout::Layout;
 use crate::{DType, Error, Result, Tensor, keepdim};
@@ -26,6 +26,11 @@ pub(super) fn gradients(y: &Tensor, x: &[Tensor], g: &Tensor) -> Result<Vec<Opti
             let backwards = g.context.arange((g.size(1) - 1, -1, -1));
             first(g.index_select(1, &backwards).cumsum(1).index_select(1, &backwards))
         }
+        Op::Resample { adjoint } => {
+            let (op, inputs) =
+                (Op::Resample { adjoint: !adjoint }, [&g.contiguous(), &x[1], &x[2]]);
+            first(Tensor::apply(op, DType::F32, x[0].sizes(), &inputs))
+        }
         Op::Softmax { log: false } => first(softmax(y, g)),
         Op::Softmax { log: true } => first(g - y.exp() * g.sum(keepdim(-1))),
         Op::Normalize { centered, eps } => first(normalize(centered, eps, &x[0], y, g)),
@@ -44,6 +49,7 @@ pub(super) fn gradients(y: &Tensor, x: &[Tensor], g: &Tensor) -> Result<Vec<Opti
         }
         Op::MatMul => products::matmul(&x[0], &x[1], g),
         Op::ExpertMatMul => products::expert_matmul([&x[0], &x[1], &x[2]], g)?,
+        Op::Convolve(ref convolution) => conv::gradients(convolution, x, g),
         Op::Rope(ref rotation) => {
             let frequencies = rotation.frequencies.iter().map(|frequency| -frequency).collect();
             let back = Op::Rope(Rotation { frequencies, ..rotation.clone() });
@@ -54,6 +60,7 @@ pub(super) fn gradients(y: &Tensor, x: &[Tensor], g: &Tensor) -> Result<Vec<Opti
         Op::ScanState(recurrence) => recurrent::scan(recurrence, true, x, g),
         Op::Scan(recurrence) => recurrent::scan(recurrence, false, x, g),
         Op::Pool(Pooling::Sum, ref windows) => first(g.pooled(Pooling::Spread, 1, **windows)),
+        Op::Custom(ref custom) => return refuse(custom.name()),
         ref op => return refuse(format!("{op:?}")),
     })
 }

@@ -97,12 +97,12 @@ impl RowFormat for Q8_0 {
     type Arranged = [__m256i; 5];
 
     #[inline(always)]
-    unsafe fn arrange(x: &[&Rounded], repeated: usize) -> Self::Arranged {
+    unsafe fn arrange(_: Avx2, x: &[&Rounded], repeated: usize) -> Self::Arranged {
         from_fn(|i| if i < 4 { cast(x[i].values) } else { x_scales(x, Self::OWNERS, repeated) })
     }
 
     #[inline(always)]
-    unsafe fn add_product(sum: __m256, blocks: *const u8, x: &Self::Arranged) -> __m256 {
+    unsafe fn add_product(_: Avx2, sum: __m256, blocks: *const u8, x: &Self::Arranged) -> __m256 {
         // SAFETY: the caller vouches for the instructions and the blocks.
         unsafe {
             let mut sums = [_mm256_setzero_si256(); 4];
@@ -135,7 +135,7 @@ impl<const FIFTH: bool> RowFormat for Nibbles<FIFTH> {
     type Arranged = [__m256i; 6];
 
     #[inline(always)]
-    unsafe fn arrange(x: &[&Rounded], repeated: usize) -> Self::Arranged {
+    unsafe fn arrange(_: Avx2, x: &[&Rounded], repeated: usize) -> Self::Arranged {
         let (first, second) = (halves(x[0], x[1]), halves(x[2], x[3]));
         // SAFETY: the caller vouches for the instructions.
         let sums = unsafe {
@@ -146,7 +146,7 @@ impl<const FIFTH: bool> RowFormat for Nibbles<FIFTH> {
     }
 
     #[inline(always)]
-    unsafe fn add_product(sum: __m256, blocks: *const u8, x: &Self::Arranged) -> __m256 {
+    unsafe fn add_product(_: Avx2, sum: __m256, blocks: *const u8, x: &Self::Arranged) -> __m256 {
         let size = const { Self::DTYPE.type_size() };
         // SAFETY: the caller vouches for the instructions and the blocks.
         unsafe {
@@ -202,17 +202,17 @@ impl<const FIFTH: bool> RowFormat for AffineK<FIFTH> {
     type Arranged = [__m256i; 10];
 
     #[inline(always)]
-    unsafe fn arrange(x: &[&Rounded], _: usize) -> Self::Arranged {
+    unsafe fn arrange(_: Avx2, x: &[&Rounded], _: usize) -> Self::Arranged {
         let mut arranged = [x_scales(x, Self::OWNERS, 0); 10];
         for (i, first) in [0, 1, 4, 5].into_iter().enumerate() {
             [arranged[2 * i], arranged[2 * i + 1]] = halves(x[first], x[first + 2]);
         }
-        arranged[9] = cast(Self::OWNERS.map(|owner| x[owner].sum * x[owner].scale));
+        arranged[9] = cast(Self::OWNERS.map(|owner| x[owner].sums[0]));
         arranged
     }
 
     #[inline(always)]
-    unsafe fn add_product(sum: __m256, block: *const u8, x: &Self::Arranged) -> __m256 {
+    unsafe fn add_product(_: Avx2, sum: __m256, block: *const u8, x: &Self::Arranged) -> __m256 {
         // As an index of a shuffle, this gives 0.
         const NONE: u8 = 0x80;
         let start = const { Self::DTYPE.type_size() - 128 };
@@ -272,7 +272,7 @@ impl RowFormat for Q6K {
     type Arranged = [[__m256i; 4]; 4];
 
     #[inline(always)]
-    unsafe fn arrange(x: &[&Rounded], _: usize) -> Self::Arranged {
+    unsafe fn arrange(_: Avx2, x: &[&Rounded], _: usize) -> Self::Arranged {
         // SAFETY: the caller vouches for the instructions.
         unsafe {
             let zero = _mm256_set1_epi8(32);
@@ -288,7 +288,7 @@ impl RowFormat for Q6K {
     }
 
     #[inline(always)]
-    unsafe fn add_product(sum: __m256, block: *const u8, x: &Self::Arranged) -> __m256 {
+    unsafe fn add_product(_: Avx2, sum: __m256, block: *const u8, x: &Self::Arranged) -> __m256 {
         // SAFETY: the caller vouches for the instructions and the block's 210 bytes.
         unsafe {
             let even_then_odd: [u8; 16] = from_fn(|at| (at % 8 * 2 + at / 8) as u8);

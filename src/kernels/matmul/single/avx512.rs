@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::{Rounded, RowFormat};
 use crate::DType;
-use crate::kernels::simd::Avx512;
+use crate::kernels::simd::{Avx512, IntSimd, Sums, VNNI};
 
 #[inline(always)]
 unsafe fn load(from: *const u8) -> __m512i {
@@ -44,12 +44,12 @@ unsafe fn halves(ab: __m512i, cd: __m512i) -> [__m512i; 2] {
 
 /// What a sum of products with `x` must start from, for weights that are `offset` too high.
 #[inline(always)]
-unsafe fn centring(offset: u8, x: &[__m512i]) -> __m512i {
+unsafe fn centring<const HOW: Sums>(simd: Avx512, offset: u8, x: &[__m512i]) -> __m512i {
     // SAFETY: the caller vouches for the instructions.
     unsafe {
         let mut sum = _mm512_setzero_si512();
         for &x in x {
-            sum = _mm512_dpbusd_epi32(sum, _mm512_set1_epi8(offset as i8), x);
+            sum = simd.dot_add::<HOW>(sum, _mm512_set1_epi8(offset as i8), x);
         }
         _mm512_sub_epi32(_mm512_setzero_si512(), sum)
     }
@@ -78,9 +78,9 @@ unsafe fn with_fifth_bits(nibbles: __m512i, bytes: __m512i, bits: [u8; 64]) -> _
 }
 
 /// Q4_0, Q5_0 or Q8_0. Each 128 bits of a vector hold half of one of four blocks.
-pub(super) struct Simple<const BITS: usize>;
+pub(super) struct Simple<const BITS: usize, const HOW: Sums>;
 
-impl<const BITS: usize> Simple<BITS> {
+impl<const BITS: usize, const HOW: Sums> Simple<BITS, HOW> {
     const SIZE: usize = 2 + 4 * BITS;
 
     /// `EACH` words for each block: the `PERIOD` words from its byte `FIRST`, repeated.
@@ -112,7 +112,7 @@ impl<const BITS: usize> Simple<BITS> {
     }
 }
 
-impl<const BITS: usize> RowFormat for Simple<BITS> {
+impl<const BITS: usize, const HOW: Sums> RowFormat for Simple<BITS, HOW> {
     type Simd = Avx512;
     const DTYPE: DType = match BITS {
         4 => DType::Q4_0,
@@ -124,7 +124,7 @@ impl<const BITS: usize> RowFormat for Simple<BITS> {
     type Arranged = [__m512i; 4];
 
     #[inline(always)]
-    unsafe fn arrange(x: &[&Rounded], repeated: usize) -> Self::Arranged {
+    unsafe fn arrange(simd: Avx512, x: &[&Rounded], repeated: usize) -> Self::Arranged {
         // SAFETY: the caller vouches for the instructions.
         unsafe {
             let halves = halves(values(x[0], x[1]), values(x[2], x[3]));
@@ -133,12 +133,22 @@ impl<const BITS: usize> RowFormat for Simple<BITS> {
             let lanes: [i32; 16] = from_fn(|lane| lane as i32 / 4);
             let scales =
                 _mm512_maskz_permutexvar_ps(0xffff << (4 * repeated), vector(lanes), scales);
-            [halves[0], halves[1], centring(1 << (BITS - 1), &halves), _mm512_castps_si512(scales)]
+            [
+                halves[0],
+                halves[1],
+                centring::<HOW>(simd, 1 << (BITS - 1), &halves),
+                _mm512_castps_si512(scales),
+            ]
         }
     }
 
     #[inline(always)]
-    unsafe fn add_product(sum: __m512, blocks: *const u8, x: &Self::Arranged) -> __m512 {
+    unsafe fn add_product(
+        simd: Avx512,
+        sum: __m512,
+        blocks: *const u8,
+        x: &Self::Arranged,
+    ) -> __m512 {
         // SAFETY: the caller vouches for the instructions and the blocks.
         unsafe {
             let first = if BITS == 5 {
@@ -159,7 +169,7 @@ impl<const BITS: usize> RowFormat for Simple<BITS> {
                 halves[i] = with_fifth_bits(halves[i], bytes, from_fn(|byte| 1 << (byte % 8)));
             }
             let dots =
-                _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(x[2], halves[0], x[0]), halves[1], x[1]);
+                simd.dot_add::<HOW>(simd.dot_add::<HOW>(x[2], halves[0], x[0]), halves[1], x[1]);
             let scales = _mm512_cvtph_ps(_mm512_castsi512_si256(Self::words::<0, 1, 4>(blocks)));
             _mm512_fmadd_ps(
                 _mm512_cvtepi32_ps(dots),
@@ -171,9 +181,9 @@ impl<const BITS: usize> RowFormat for Simple<BITS> {
 }
 
 /// After [`fold`], lane `4 * i + j` has the sum for scale number `4 * j + i`.
-pub(super) struct Q6K;
+pub(super) struct Q6K<const HOW: Sums>;
 
-impl RowFormat for Q6K {
+impl<const HOW: Sums> RowFormat for Q6K<HOW> {
     type Simd = Avx512;
     const DTYPE: DType = DType::Q6_K;
     const BLOCKS: usize = 8;
@@ -181,19 +191,24 @@ impl RowFormat for Q6K {
     type Arranged = [__m512i; 9];
 
     #[inline(always)]
-    unsafe fn arrange(x: &[&Rounded], _: usize) -> Self::Arranged {
+    unsafe fn arrange(simd: Avx512, x: &[&Rounded], _: usize) -> Self::Arranged {
         let scales: [f32; 16] = from_fn(|lane| x[lane % 4 * 2 + lane / 8].scale);
         let mut arranged = [vector(scales); 9];
         for i in 0..4 {
             arranged[i] = values(x[2 * i], x[2 * i + 1]);
             // SAFETY: the caller vouches for the instructions.
-            arranged[4 + i] = unsafe { centring(32, &[arranged[i]]) };
+            arranged[4 + i] = unsafe { centring::<HOW>(simd, 32, &[arranged[i]]) };
         }
         arranged
     }
 
     #[inline(always)]
-    unsafe fn add_product(sum: __m512, block: *const u8, x: &Self::Arranged) -> __m512 {
+    unsafe fn add_product(
+        simd: Avx512,
+        sum: __m512,
+        block: *const u8,
+        x: &Self::Arranged,
+    ) -> __m512 {
         // SAFETY: the caller vouches for the instructions and the block's 210 bytes.
         unsafe {
             let mut dots = [_mm512_setzero_si512(); 4];
@@ -208,7 +223,7 @@ impl RowFormat for Q6K {
                     _mm512_set1_epi8(0x30),
                 );
                 let weights = _mm512_ternarylogic_epi32::<0xca>(_mm512_set1_epi8(15), low, high);
-                dots[i] = _mm512_dpbusd_epi32(x[4 + i], weights, x[i]);
+                dots[i] = simd.dot_add::<HOW>(x[4 + i], weights, x[i]);
             }
             let order: [u8; 16] = from_fn(|lane| (lane % 4 * 4 + lane / 4) as u8);
             let scales =
@@ -223,9 +238,9 @@ impl RowFormat for Q6K {
 }
 
 /// Q4_K, or with `FIFTH` Q5_K. Each part serves two blocks, and ends as their sums and offsets.
-pub(super) struct AffineK<const FIFTH: bool>;
+pub(super) struct AffineK<const FIFTH: bool, const HOW: Sums>;
 
-impl<const FIFTH: bool> AffineK<FIFTH> {
+impl<const FIFTH: bool, const HOW: Sums> AffineK<FIFTH, HOW> {
     /// For each word of those four lanes: the number of its block, and whether it is an offset's.
     #[inline(always)]
     fn each_word(value: impl Fn(usize, bool) -> u16) -> __m512i {
@@ -251,7 +266,7 @@ impl<const FIFTH: bool> AffineK<FIFTH> {
     }
 }
 
-impl<const FIFTH: bool> RowFormat for AffineK<FIFTH> {
+impl<const FIFTH: bool, const HOW: Sums> RowFormat for AffineK<FIFTH, HOW> {
     type Simd = Avx512;
     const DTYPE: DType = if FIFTH { DType::Q5_K } else { DType::Q4_K };
     const BLOCKS: usize = 8;
@@ -259,7 +274,7 @@ impl<const FIFTH: bool> RowFormat for AffineK<FIFTH> {
     type Arranged = [__m512i; 6];
 
     #[inline(always)]
-    unsafe fn arrange(x: &[&Rounded], _: usize) -> Self::Arranged {
+    unsafe fn arrange(_: Avx512, x: &[&Rounded], _: usize) -> Self::Arranged {
         // SAFETY: the caller vouches for the instructions.
         let ([a, b], [c, d]) = unsafe {
             (
@@ -267,32 +282,42 @@ impl<const FIFTH: bool> RowFormat for AffineK<FIFTH> {
                 halves(values(x[1], x[3]), values(x[5], x[7])),
             )
         };
-        let sums: [[i32; 2]; 8] = from_fn(|block| [-x[block].sum as i32, 0]);
+        let sums: [[i32; 2]; 8] =
+            from_fn(|block| [-(x[block].sums[0] / x[block].scale).round_ties_even() as i32, 0]);
         let scales: [f32; 16] = from_fn(|lane| x[lane / 4 * 2 + lane % 2].scale);
         [a, b, c, d, vector(sums), vector(scales)]
     }
 
     #[inline(always)]
-    unsafe fn add_product(sum: __m512, block: *const u8, x: &Self::Arranged) -> __m512 {
+    unsafe fn add_product(
+        simd: Avx512,
+        sum: __m512,
+        block: *const u8,
+        x: &Self::Arranged,
+    ) -> __m512 {
         let start = const { Self::DTYPE.type_size() - 128 };
+        // High nibbles stay in place where they cannot saturate, and their sums are shifted instead.
+        let in_place = HOW == VNNI && !FIFTH;
         // SAFETY: the caller vouches for the instructions and the block.
         unsafe {
             let bytes = halves(load(block.add(start)), load(block.add(start + 64)));
             let mut dots = [_mm512_setzero_si512(); 2];
             for i in 0..4 {
                 let (odd, half) = (i / 2, i % 2);
-                let weights = if FIFTH {
-                    let moved = _mm512_srl_epi16(bytes[half], _mm_cvtsi32_si128(4 * odd as i32));
-                    let nibbles = _mm512_and_si512(moved, _mm512_set1_epi8(15));
-                    let fifths = load_to_parts(block.add(16 + 16 * half));
-                    with_fifth_bits(nibbles, fifths, from_fn(|byte| 1 << (byte / 16 * 2 + odd)))
-                } else {
-                    // High nibbles stay in place, and their sums are shifted instead.
+                let mut weights = if in_place {
                     _mm512_and_si512(bytes[half], _mm512_set1_epi8(15 << (4 * odd)))
+                } else {
+                    let moved = _mm512_srl_epi16(bytes[half], _mm_cvtsi32_si128(4 * odd as i32));
+                    _mm512_and_si512(moved, _mm512_set1_epi8(15))
                 };
-                dots[odd] = _mm512_dpbusd_epi32(dots[odd], weights, x[i]);
+                if FIFTH {
+                    let fifths = load_to_parts(block.add(16 + 16 * half));
+                    let bits = from_fn(|byte| 1 << (byte / 16 * 2 + odd));
+                    weights = with_fifth_bits(weights, fifths, bits);
+                }
+                dots[odd] = simd.dot_add::<HOW>(dots[odd], weights, x[i]);
             }
-            let odd = if FIFTH { dots[1] } else { _mm512_srai_epi32::<4>(dots[1]) };
+            let odd = if in_place { _mm512_srai_epi32::<4>(dots[1]) } else { dots[1] };
             let pairs = _mm512_madd_epi16(_mm512_packs_epi32(dots[0], odd), _mm512_set1_epi16(1));
             let head = load_to_parts(block);
             let words = Self::scales_and_minimums(head);
