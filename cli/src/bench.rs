@@ -5,7 +5,9 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use anyhow::Result;
+use ggml_torch::device::DeviceKind;
 use ggml_torch::model::{GenerateOptions, Model, Session};
+use ggml_torch::{Backend, Kernels};
 use serde_json::json;
 
 use crate::args::ModelArg;
@@ -42,7 +44,7 @@ pub struct Args {
     #[arg(long)]
     profile: bool,
 
-    /// Print one JSON object: prefill_tokens_per_s and decode_tokens_per_s
+    /// Print one JSON object: prefill_tokens_per_s, decode_tokens_per_s and kernels
     #[arg(long)]
     json: bool,
 
@@ -109,10 +111,16 @@ pub fn run(args: Args) -> Result<()> {
         Ok(done.decode_time)
     })?;
 
-    Ok(output::line(match args.json {
-        true => {
-            json!({ "prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode }).to_string()
-        }
-        false => format!("prefill {prefill:.1} tokens/s\ndecode  {decode:.1} tokens/s"),
-    })?)
+    let cpu = model.context().backends().iter().find(|each| each.info().kind == DeviceKind::Cpu);
+    let kernels = cpu.map_or(Kernels::Ggml, Backend::kernels).to_string();
+    if args.json {
+        let figures = json!({
+            "prefill_tokens_per_s": prefill,
+            "decode_tokens_per_s": decode,
+            "kernels": kernels,
+        });
+        return Ok(output::line(figures)?);
+    }
+    writeln!(std::io::stderr(), "CPU kernels: {kernels}")?;
+    Ok(output::line(format_args!("prefill {prefill:.1} tokens/s\ndecode  {decode:.1} tokens/s"))?)
 }

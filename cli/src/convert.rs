@@ -1,6 +1,5 @@
 //! `convert`.
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -9,7 +8,7 @@ use ggml_torch::model::{ConvertOptions, FileType, convert};
 use ggml_torch::{Backend, BackendScheduler, Context};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
-use crate::args::ModelArg;
+use crate::args::{ModelArg, Threads};
 use crate::output;
 
 /// Write a model as one GGUF file, with its tokenizer and chat template
@@ -27,13 +26,13 @@ pub struct Args {
     output: PathBuf,
 
     /// Threads to quantize with [default: one for each core]
-    #[arg(short, long)]
-    threads: Option<NonZeroUsize>,
+    #[arg(short, long, allow_negative_numbers = true)]
+    threads: Option<Threads>,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let checkpoint = Checkpoint::open(args.model.path()?)?;
-    let cpu = args.threads.map(|threads| Backend::cpu(threads.get())).transpose()?;
+    let cpu = args.threads.and_then(|threads| threads.0).map(Backend::cpu).transpose()?;
     let context = Context::new(BackendScheduler::new(cpu)?);
 
     let style = ProgressStyle::with_template("converting {wide_bar} {bytes}/{total_bytes} {eta}")?;

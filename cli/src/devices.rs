@@ -17,6 +17,7 @@ pub fn run(args: Args) -> Result<()> {
     let remote = args.workers.connect()?;
     let mut devices: Vec<_> = remote.iter().map(Backend::info).collect();
     devices.extend(Backend::devices()?);
+    let has_gpu = devices.iter().any(|device| device.kind.is_gpu());
     for device in devices {
         let DeviceInfo { name, kind, description, free_memory, total_memory, .. } = &device;
         let abilities = [
@@ -26,10 +27,17 @@ pub fn run(args: Args) -> Result<()> {
             (device.maps_host_memory, ", maps host memory"),
         ];
         let abilities: String = abilities.iter().filter(|(has, _)| *has).map(|x| x.1).collect();
+        let kernels = match kind {
+            DeviceKind::Cpu => format!(", {} kernels", Backend::cpu(1)?.kernels()),
+            _ => String::new(),
+        };
         let (free, total) = (free_memory >> 20, total_memory >> 20);
         output::line(format_args!(
-            "{name}: {description} ({kind}, {free} of {total} MiB free{abilities})"
+            "{name}: {description} ({kind}, {free} of {total} MiB free{abilities}{kernels})"
         ))?;
+    }
+    if has_gpu {
+        output::note("Models run on the GPUs. `--device none` keeps them on the CPU.");
     }
     Ok(())
 }
@@ -52,7 +60,7 @@ impl WorkersArg {
 /// `--device`.
 #[derive(clap::Args)]
 pub struct DeviceArg {
-    /// The devices to use, by the names that `devices` lists, or none (also -dev) [default: all GPUs]
+    /// The devices to use, by the names that `devices` lists, or none for the CPU alone (also -dev) [default: all GPUs]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     device: Vec<String>,
 }

@@ -1,6 +1,7 @@
 //! `inspect`.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use ggml_torch::checkpoint::{Checkpoint, StoredTensor};
@@ -13,12 +14,19 @@ use crate::output;
 /// Print a checkpoint's settings and tensors, whatever its architecture
 #[derive(clap::Args)]
 pub struct Args {
+    /// The same as -m
+    #[arg(value_name = "MODEL", group = "source")]
+    path: Option<PathBuf>,
+
     #[command(flatten)]
     model: ModelArg,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let checkpoint = Checkpoint::open(args.model.path()?)?;
+    let checkpoint = Checkpoint::open(match args.path {
+        Some(path) => ggml_torch_hub::resolve(path)?,
+        None => args.model.path()?,
+    })?;
     let format = if checkpoint.gguf().is_some() { "GGUF" } else { "safetensors" };
     output::line(format_args!("format: {format}"))?;
     if let Ok(name) = checkpoint.architecture() {
@@ -57,5 +65,11 @@ fn totals(tensors: &[&StoredTensor]) -> String {
 }
 
 fn setting(key: &str, value: impl std::fmt::Display) -> std::io::Result<()> {
+    /// Chat templates are shorter. A whole `tokenizer.json` is not.
+    const MAX_BYTES: usize = 1 << 16;
+    let mut value = value.to_string();
+    if value.len() > MAX_BYTES {
+        value = format!("({})", HumanBytes(value.len() as u64));
+    }
     output::line(format_args!("  {} = {value}", key.escape_debug()))
 }

@@ -18,6 +18,10 @@ pub struct LoraArgs {
 }
 
 impl LoraArgs {
+    pub fn is_given(&self) -> bool {
+        !(self.lora.is_empty() && self.lora_scaled.is_empty())
+    }
+
     pub fn apply(&self, model: &mut Model) -> Result<()> {
         let plain = self.lora.iter().map(|path| (path.clone(), 1.0));
         plain.chain(self.lora_scaled.iter().cloned()).try_for_each(|(path, scale)| {

@@ -3,8 +3,13 @@
 mod args;
 mod bench;
 mod chat;
+mod constraint;
 mod convert;
 mod devices;
+mod draft;
+mod embed;
+mod escape;
+mod export;
 mod generate;
 mod inspect;
 mod logits;
@@ -12,9 +17,12 @@ mod lora;
 mod output;
 mod perplexity;
 mod placement;
+mod reply;
 mod runtime;
 mod sampling;
+mod serve;
 mod spelling;
+mod template;
 mod tokenize;
 mod worker;
 
@@ -23,7 +31,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-/// Generate text with, inspect and convert GGUF and Hugging Face checkpoints.
+/// Generate text with, serve, inspect and convert GGUF and Hugging Face checkpoints.
 #[derive(Parser)]
 #[command(name = "ggml-torch", version = ggml_torch::VERSION)]
 struct Cli {
@@ -35,6 +43,8 @@ struct Cli {
 enum Command {
     Generate(generate::Args),
     Chat(chat::Args),
+    Serve(serve::Args),
+    Embed(embed::Args),
     Logits(logits::Args),
     Perplexity(perplexity::Args),
     Bench(bench::Args),
@@ -43,6 +53,8 @@ enum Command {
     Worker(worker::Args),
     Inspect(inspect::Args),
     Convert(convert::Args),
+    Run(export::RunArgs),
+    Port(export::PortArgs),
 }
 
 impl Command {
@@ -50,11 +62,15 @@ impl Command {
         match self {
             Self::Generate(args) => generate::run(args),
             Self::Chat(args) => chat::run(args),
+            Self::Serve(args) => serve::run(args),
+            Self::Embed(args) => embed::run(args),
             Self::Logits(args) => logits::run(args),
             Self::Perplexity(args) => perplexity::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Convert(args) => convert::run(args),
+            Self::Run(args) => export::run(args),
+            Self::Port(args) => export::port(args),
             Self::Tokenize(args) => tokenize::run(args),
             Self::Devices(args) => devices::run(args),
             Self::Worker(args) => worker::run(args),

@@ -25,8 +25,13 @@ pub fn line(line: impl Display) -> io::Result<()> {
 
 /// Writes a line to stderr.
 pub fn note(note: impl Display) {
+    aside(&format!("{note}\n"));
+}
+
+/// Writes to stderr.
+pub fn aside(text: &str) {
     // A closed stderr is no reason to stop.
-    let _ = writeln!(io::stderr(), "{}", harmless(&note.to_string()));
+    let _ = io::stderr().write_all(harmless(text).as_bytes());
 }
 
 /// Writes to stderr how fast a generation went.

@@ -1,10 +1,11 @@
 //! The flags that say where a model runs.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use ggml_torch::Backend;
 use ggml_torch::model::Placement;
 
 use crate::devices::{DeviceArg, WorkersArg};
+use crate::output;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Devices")]
@@ -45,7 +46,7 @@ impl PlacementArgs {
             && !self.device.is_given()
             && let Err(missing) = Backend::gpu(0)
         {
-            bail!("--gpu-layers needs a GPU or a worker, but {missing}");
+            output::note(format_args!("warning: every layer stays on the CPU, as {missing}"));
         }
         Ok(devices)
     }

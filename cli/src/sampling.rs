@@ -1,12 +1,11 @@
 //! The flags that `generate` and `chat` share, spelled as in llama.cpp.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
+use ggml_torch::checkpoint::Checkpoint;
 use ggml_torch::model::{GenerateOptions, Sampling};
-use ggml_torch::text::{Chat, Tokenizer};
+use ggml_torch::text::Tokenizer;
 
-use crate::args::read_text;
+use crate::escape::EscapeArg;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generating")]
@@ -32,6 +31,19 @@ pub struct GenerateArgs {
     #[arg(long)]
     speculate: bool,
 
+    /// Sample as the checkpoint recommends, but for the flags that are given
+    #[arg(long)]
+    model_defaults: bool,
+
+    #[command(flatten)]
+    pub escape: EscapeArg,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling")]
+pub struct SamplingArgs {
     /// Temperature [default: 0, greedy; 0.8 with --top-k, --top-p, --min-p or --mirostat]
     #[arg(long, alias = "temperature", value_name = "N")]
     temp: Option<f32>,
@@ -82,25 +94,42 @@ pub struct GenerateArgs {
 }
 
 impl GenerateArgs {
-    pub fn options(&self, tokenizer: Option<&Tokenizer>) -> GenerateOptions {
-        let options = GenerateOptions::new().sampling(self.sampling());
+    pub fn options(&self, sampling: Sampling, tokenizer: Option<&Tokenizer>) -> GenerateOptions {
+        let options = GenerateOptions::new().sampling(sampling);
         let options = options.ignore_eos(self.ignore_eos).speculate(self.speculate);
         let tokenizer = tokenizer.map(|plain| plain.clone().show_control_tokens(self.special));
         let options = tokenizer.iter().fold(options, GenerateOptions::tokenizer);
-        let options = self.stop.iter().fold(options, GenerateOptions::stop_at);
-        options.max_tokens(self.n_predict.try_into().unwrap_or(usize::MAX))
+        self.stop_strings().fold(options, GenerateOptions::stop_at).max_tokens(self.max_tokens())
+    }
+
+    pub fn max_tokens(&self) -> usize {
+        self.n_predict.try_into().unwrap_or(usize::MAX)
     }
 
     /// `text` up to the first stop string.
     pub fn before_stop<'a>(&self, text: &'a str) -> &'a str {
-        let stops = self.stop.iter().filter(|stop| !stop.is_empty());
-        &text[..stops.filter_map(|stop| text.find(stop)).min().unwrap_or(text.len())]
+        &text[..self.stop_strings().filter_map(|stop| text.find(&stop)).min().unwrap_or(text.len())]
     }
 
-    fn sampling(&self) -> Sampling {
-        let filters = self.top_k.is_some() || self.top_p.or(self.min_p).is_some();
-        let random = filters || self.mirostat > Some(0);
-        let mut sampling = if random { Sampling::random() } else { Sampling::greedy() };
+    fn stop_strings(&self) -> impl Iterator<Item = String> {
+        self.stop.iter().filter(|stop| !stop.is_empty()).map(|stop| self.escape.apply(stop))
+    }
+
+    pub fn sampling(&self, checkpoint: &Checkpoint) -> Result<Sampling> {
+        let SamplingArgs { top_k, top_p, min_p, mirostat, .. } = self.sampling;
+        Ok(self.sampling.apply(if self.model_defaults {
+            Sampling::random().checkpoint_defaults(checkpoint)?
+        } else if top_k.is_some() || top_p.or(min_p).is_some() || mirostat > Some(0) {
+            Sampling::random()
+        } else {
+            Sampling::greedy()
+        }))
+    }
+}
+
+impl SamplingArgs {
+    /// `sampling` with the settings that were given.
+    pub fn apply(&self, mut sampling: Sampling) -> Sampling {
         macro_rules! set {
             ($($setter:ident = $value:expr,)*) => {
                 $(sampling = $value.into_iter().fold(sampling, Sampling::$setter);)*
@@ -121,41 +150,5 @@ impl GenerateArgs {
             seed = u64::try_from(self.seed).ok(),
         }
         sampling
-    }
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Chat")]
-pub struct ChatArgs {
-    /// The system prompt
-    #[arg(long, visible_alias = "system", alias = "sys", value_name = "TEXT")]
-    #[arg(allow_hyphen_values = true)]
-    system_prompt: Option<String>,
-
-    /// A Jinja chat template to use in place of the model's
-    #[arg(long, value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
-
-    /// Variables for the template as a JSON object, such as '{"enable_thinking": false}'
-    #[arg(long, value_name = "JSON", value_parser = |json: &str| serde_json::from_str::<Variables>(json))]
-    chat_template_kwargs: Option<Variables>,
-}
-
-type Variables = serde_json::Map<String, serde_json::Value>;
-
-impl ChatArgs {
-    /// The tokenizer with the chosen template, and the conversation before the user speaks.
-    pub fn start(&self, mut tokenizer: Tokenizer) -> Result<(Tokenizer, Chat)> {
-        if let Some(file) = &self.chat_template_file {
-            tokenizer = tokenizer.with_chat_template(read_text(file)?);
-        }
-        let mut chat = Chat::new();
-        for (name, value) in self.chat_template_kwargs.iter().flatten() {
-            chat.set(name, value)?;
-        }
-        if let Some(prompt) = &self.system_prompt {
-            chat.push("system", prompt);
-        }
-        Ok((tokenizer, chat))
     }
 }

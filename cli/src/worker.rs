@@ -1,11 +1,11 @@
 //! `worker`.
 
 use std::net::{SocketAddr, SocketAddrV4, ToSocketAddrs};
-use std::num::NonZeroUsize;
 
 use anyhow::{Context as _, Result, ensure};
 use ggml_torch::Backend;
 
+use crate::args::Threads;
 use crate::devices::DeviceArg;
 use crate::output;
 
@@ -24,8 +24,8 @@ pub struct Args {
     allow_network: bool,
 
     /// Threads to compute with [default: one for each core]
-    #[arg(short, long)]
-    threads: Option<NonZeroUsize>,
+    #[arg(short, long, allow_negative_numbers = true)]
+    threads: Option<Threads>,
 
     #[command(flatten)]
     device: DeviceArg,
@@ -47,7 +47,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let mut devices = args.device.open(Vec::new())?;
     if devices.is_empty() || args.device.names_the_cpu() {
-        devices.push(Backend::cpu(args.threads.map_or(0, usize::from))?);
+        devices.push(Backend::cpu(args.threads.and_then(|threads| threads.0).unwrap_or(0))?);
     }
     let names: Vec<_> = devices.iter().map(Backend::name).collect();
     output::note(format_args!("serving {} at {address}", names.join(", ")));

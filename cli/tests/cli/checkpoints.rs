@@ -43,12 +43,7 @@ fn a_full_disk_or_a_killed_process_leaves_the_old_file_and_no_other() {
         fs::write(&out, "old").unwrap();
         let script = format!("{signal} ulimit -c 0; ulimit -f 100; exec \"$@\"");
         let mut shell = std::process::Command::new("sh");
-        shell.current_dir(crate::DATA).args([
-            "-c",
-            &script,
-            "sh",
-            env!("CARGO_BIN_EXE_ggml-torch"),
-        ]);
+        shell.current_dir(crate::DATA).args(["-c", &script, "sh"]).args(crate::program());
         let done = shell.args(["convert", "-m", MODEL, "-o"]).arg(&out).output().unwrap();
         assert_eq!(done.status.code(), code, "{}", String::from_utf8_lossy(&done.stderr));
         assert_eq!(fs::read(&out).unwrap(), b"old");

@@ -40,6 +40,19 @@ fn a_broken_download_of_a_gguf_file_goes_on_where_it_stopped() {
 }
 
 #[test]
+fn processes_that_want_the_same_file_download_it_once() {
+    let hub = Hub::start();
+    let commands = [(); 4].map(|()| hub.tokenize("some/model:Q8_0"));
+    std::thread::scope(|scope| {
+        for mut command in commands {
+            scope.spawn(move || succeed(&mut command));
+        }
+    });
+    assert_eq!(hub.downloads(), [("tiny-Q8_0.gguf".into(), 0)]);
+    assert_eq!(fs::read_dir(hub.cached(SNAPSHOT)).unwrap().count(), 1);
+}
+
+#[test]
 fn what_cannot_be_found_is_explained() {
     let hub = Hub::start();
     assert_refused(hub.tokenize("some/model").env_remove("HF_TOKEN"), "HF_TOKEN");
@@ -47,7 +60,8 @@ fn what_cannot_be_found_is_explained() {
     assert_refused(&mut hub.tokenize("some/other"), "does not exist");
     assert_refused(&mut hub.tokenize("some/model:Q2_K"), "tiny-Q8_0.gguf");
     for mistyped in ["text/chta", "models/tiny.gguf"] {
-        assert_refused(&mut hub.tokenize(mistyped), "No such file");
+        let words = if cfg!(windows) { "cannot find" } else { "No such file" };
+        assert_refused(&mut hub.tokenize(mistyped), words);
     }
 }
 

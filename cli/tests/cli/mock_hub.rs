@@ -73,6 +73,7 @@ impl Hub {
         let mut command = command(words);
         command.env_clear().env("HF_HOME", self.home.path()).env("HF_ENDPOINT", &self.address);
         command.env("HF_TOKEN", "open-sesame");
+        command.envs(std::env::vars().filter(|(name, _)| name.starts_with("QEMU_")));
         command
     }
 
