@@ -4,9 +4,11 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ggml-torch
 
 GGUF = $(CACHE)/$(notdir $(MODEL))-Q8_0.gguf
 CLI = cargo run --release --quiet --package ggml-torch-cli --
+ARM = aarch64-unknown-linux-gnu
+RELEASE = af10bc3
 export PROMPT
 
-.PHONY: run test test-vulkan build setup fuzz
+.PHONY: run test test-vulkan test-arm check-targets check-semver loom build setup fuzz
 
 # Fetches MODEL, converts it once, and generates from the converted file.
 run: build
@@ -18,17 +20,32 @@ test: setup
 	cargo test --release --workspace
 
 # Runs the device tests on Vulkan, loaded as a plugin. docs/backends.md lists what it needs.
-# The tolerances are those of F32, so products must not round to F16.
 test-vulkan: setup
-	plugin=$$(scripts/plugin/build.sh vulkan) && \
-	export GGML_BACKEND_PATH="$$plugin" GGML_VK_VISIBLE_DEVICES=$${GGML_VK_VISIBLE_DEVICES:-0} && \
-	GGML_VK_DISABLE_F16=1 GGML_TORCH_TEST_DEVICE=Vulkan0 cargo test --release --workspace --test core
+	scripts/test_device.sh vulkan
+
+# Cross-builds for Arm Linux, and runs the tests in an emulator.
+test-arm: setup
+	scripts/with_targets.sh $(ARM) scripts/test_arm.sh
+
+# Type-checks for Arm Linux, macOS and Windows.
+check-targets: build
+	scripts/with_targets.sh $(ARM),aarch64-apple-darwin,x86_64-pc-windows-msvc scripts/check_targets.sh
+
+# Checks that the library's API still holds all of the last release's. Needs cargo-semver-checks.
+check-semver: setup
+	cargo semver-checks --package ggml-torch --only-explicit-features --features ndarray \
+		--baseline-rev $(RELEASE) --release-type minor
+
+# Checks the thread pool's memory orderings.
+loom:
+	cargo run --release --manifest-path .loom/Cargo.toml --target-dir target/loom
 
 build: setup
 	cargo build --release
 
-# Fuzzes the readers of checkpoints for ten minutes. Needs cargo-fuzz and a nightly compiler.
+# Fuzzes the readers of exported programs and of checkpoints. Needs cargo-fuzz and a nightly compiler.
 fuzz: setup
+	cargo test --release --workspace --test modules many_changed_programs -- --ignored
 	@mkdir -p .fuzz/corpus
 	cargo +nightly fuzz run --fuzz-dir .fuzz checkpoint .fuzz/corpus .fuzz/seeds -- \
 		-max_len=8192 -max_total_time=600

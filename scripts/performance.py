@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Prints the tables of docs/performance.md: the release build and llama.cpp, run in turn.
 
-llama.cpp is built twice on first use, from the sources that this project takes ggml from: for this
-processor, and for AVX2. It gets the better of its runs with and without flash attention.
+llama.cpp is built on first use, from the sources that this project takes ggml from: for this
+processor, and for each lesser instruction set. It gets the better of its runs with and without flash
+attention. With --chart, the script instead draws docs/speed.svg from that page's first table.
 """
 
 import argparse
@@ -18,9 +19,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import speed_chart
+
 ROOT = Path(__file__).resolve().parent.parent
 PHASES = ("prefill_tokens_per_s", "decode_tokens_per_s")
-MODELS = ("llama1b-Q4_K_M", "llama1b-Q4_0", "llama1b-Q8_0", "smollm2-Q8_0", "smollm2-F16")
+MODELS = (
+    *(f"llama1b-{kind}" for kind in ("Q4_K_M", "Q4_0", "Q8_0")),
+    *(f"smollm2-{kind}" for kind in ("Q8_0", "F16")),
+    *(f"llama-{kind}" for kind in ("Q4_K", "Q3_K", "Q2_K", "IQ4_XS", "IQ3_S", "IQ2_XXS")),
+    *("qwen3moe-Q4_K", "gptoss-MXFP4", "qwen35-Q4_K"),
+)
+# What llama.cpp is built with for each lesser set. Its default is AVX2.
+RUSTFLAGS = {"avx2": "", "avx-vnni": "-C target-cpu=alderlake", "avx512": "-C target-cpu=skylake-avx512"}
 PASSAGE = (
     "The lighthouse keeper climbed the stairs every evening at dusk. He trimmed the wick, polished "
     "the great lens, and wrote the weather in a leather book. Ships passed far out at sea, and none "
@@ -66,6 +76,10 @@ def build_peer(name: str, flags: str) -> Path:
     return target / "release/llama-peer"
 
 
+def processor() -> str:
+    return re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+
+
 def header(*names: str) -> None:
     print(f"\n| {' | '.join(names)} |\n|{'---|' * len(names)}", flush=True)
 
@@ -78,7 +92,8 @@ class Bench:
     threads: int
     rounds: int
     native_peer: Path | None
-    avx2_peer: Path | None
+    lesser_sets: Sequence[str]
+    lesser_peer: Path | None
 
     def native(self) -> Path:
         return self.native_peer or build_peer("llama-peer", "-C target-cpu=native")
@@ -108,7 +123,8 @@ class Bench:
         print(f"| {' | '.join(cells)} |", flush=True)
 
     def compare(self, cases: Sequence[tuple[str, int]], peer: Path, kernels: str) -> None:
-        header(f"Model ({kernels})", "Prefill", "llama.cpp", "Ratio", "Decode", "llama.cpp", "Ratio")
+        used = json.loads(run(self.ours(cases[0][0], 0, 0, 0), kernels).stdout)["kernels"]
+        header(f"{processor()}, {used}", "Prefill", "llama.cpp", "Ratio", "Decode", "llama.cpp", "Ratio")
         for model, depth in cases:
 
             def measure() -> list[tuple[float, float]]:
@@ -124,9 +140,10 @@ class Bench:
     def depth(self) -> None:
         self.compare([("smollm2-Q8_0", 4096)], self.native(), "auto")
 
-    def avx2(self) -> None:
-        peer = self.avx2_peer or build_peer("llama-peer-avx2", "")
-        self.compare([(model, 0) for model in self.names], peer, "avx2")
+    def sets(self) -> None:
+        for kernels in self.lesser_sets:
+            peer = self.lesser_peer or build_peer(f"llama-peer-{kernels}", RUSTFLAGS[kernels])
+            self.compare([(model, 0) for model in self.names], peer, kernels)
 
     def start(self) -> None:
         model, peer = MODELS[0], self.native()
@@ -168,22 +185,30 @@ class Bench:
 
 
 def main() -> None:
-    tables = ["speed", "depth", "avx2", "start", "batch", "speculate"]
+    tables = ["speed", "depth", "sets", "start", "batch", "speculate"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", type=Path, help=f"a folder with NAME.gguf for {', '.join(MODELS)}")
-    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
-    parser.add_argument("--only", nargs="+", default=MODELS, help="the rows of speed and avx2")
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("models", type=Path, nargs="?", help=f"a folder with NAME.gguf for {', '.join(MODELS)}")
+    task.add_argument("--chart", action="store_true", help="draw the chart, and measure nothing")
+    parser.add_argument("--tables", nargs="+", choices=[*tables, "avx2"], default=tables)
+    parser.add_argument("--only", nargs="+", default=MODELS, help="the rows of speed and sets")
+    parser.add_argument("--sets", nargs="+", choices=RUSTFLAGS, default=["avx2"], help="those to force")
     parser.add_argument("--rounds", type=int, default=3, help="runs, of which the median counts")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/ggml-torch")
     parser.add_argument("--peer", type=Path, help="a build of benches/.llama-peer for this processor")
-    parser.add_argument("--avx2-peer", type=Path, help="a default build of benches/.llama-peer")
+    parser.add_argument("--set-peer", "--avx2-peer", type=Path, help="a build of it for the one forced set")
     args = parser.parse_args()
-    peers = args.peer, args.avx2_peer
+    if args.chart:
+        table = speed_chart.read_table((ROOT / "docs/performance.md").read_text())
+        (ROOT / "docs/speed.svg").write_text(speed_chart.draw(*table))
+        return
+    tables = ["sets" if table == "avx2" else table for table in args.tables]
+    peers = args.peer, args.sets, args.set_peer
     bench = Bench(args.binary, args.models, args.only, args.threads, args.rounds, *peers)
     try:
-        for table in args.tables:
-            getattr(bench, table)()
+        for name in tables:
+            getattr(bench, name)()
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(str(error))
 
