@@ -1,4 +1,4 @@
-//! Lowering keeps clear of what Metal and CUDA claim to take but do not.
+//! Lowering keeps clear of what GPUs do not take, whatever they claim.
 
 use ggml_torch::{AttentionOptions, DType, Tensor};
 use llama_cpp_sys_2 as sys;
@@ -33,6 +33,19 @@ fn any_number_of_experts_meets_many_tokens() {
         let ids = Vec::from_iter((0..tokens * used).map(|at| (at * 5 % 13) as i64));
         let ids = ctx.tensor(&ids, (tokens, used)).unwrap();
         check(&gpu, sys::GGML_OP_MUL_MAT_ID, inputs, 1e-5, |[x, w]| x.expert_linear(w, &ids));
+    }
+}
+
+#[test]
+fn a_batch_shares_the_weights_of_each_head() {
+    let gpu = MockGpu::start();
+    let ctx = context(&[&gpu.device]);
+    for [batch, heads, tokens, distinct] in [[3, 4, 1, 4], [2, 3, 5, 3], [2, 1, 2, 1], [2, 3, 2, 1]]
+    {
+        let inputs = [ctx.randn((batch, heads, tokens, 32)), ctx.randn((distinct, 6, 32))];
+        check(&gpu, sys::GGML_OP_MUL_MAT, inputs, 1e-5, |[x, w]| {
+            x.matmul(&w.expand((batch, heads, 6, 32)).transpose(-1, -2))
+        });
     }
 }
 

@@ -1,4 +1,4 @@
-//! A worker that passes for a GPU, and notes each op that Metal or CUDA would abort on or misread.
+//! A worker that passes for a GPU, and notes each op that a real one would refuse or misread.
 //!
 //! It sits between the client and a CPU worker, which does the arithmetic.
 
@@ -36,7 +36,7 @@ impl Header {
         Self { id: long(0), dtype: short(8), ne: four(20), nb: four(36), op: short(52), sources }
     }
 
-    /// What goes wrong with this node, by ggml's sources for Metal and CUDA.
+    /// What goes wrong with this node, by ggml's sources for Metal, CUDA and Vulkan.
     fn fault(&self, sources: [Option<&Self>; 4]) -> Option<&'static str> {
         let (faulty, what) = match (self.op as sys::ggml_op, sources) {
             (sys::GGML_OP_FLASH_ATTN_EXT, [Some(q), Some(k), Some(v), mask]) => {
@@ -44,6 +44,9 @@ impl Header {
                 let has_kernel = k.ne[0] == v.ne[0] || unequal.contains(&[k.ne[0], v.ne[0]]);
                 let broadcasts = mask.is_some_and(|mask| mask.ne[3] != q.ne[3]);
                 (k.dtype != v.dtype || !has_kernel || broadcasts, "flash attention")
+            }
+            (sys::GGML_OP_MUL_MAT, [Some(w), Some(x), ..]) => {
+                (w.ne[3] != x.ne[3], "weights that a batch shares")
             }
             (sys::GGML_OP_MUL_MAT_ID, [_, _, Some(ids), _]) => {
                 let has_kernel = [1, 2, 4, 5, 6, 8, 10, 16, 22].contains(&ids.ne[0]);

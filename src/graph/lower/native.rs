@@ -167,9 +167,24 @@ impl Lowering<'_> {
             return self.graph.matmul(matrices, rows);
         }
         let matrices = self.repacked(weight).unwrap_or_else(|| self.matrices(&distinct));
+        if let [1, _, width, _] = distinct.layout.sizes[..]
+            && x.layout.sizes[0] > 1
+            && !self.on_any_cpu()
+        {
+            return self.batch_as_rows(x, matrices, width);
+        }
         let rows = self.dense(x);
         let product = self.graph.matmul(matrices, rows);
         self.repaired(product, (rows, Layout::dense(&x.layout.sizes)), weight, None)
+    }
+
+    /// A product with `matrices` that a whole batch shares, which Vulkan cannot broadcast.
+    fn batch_as_rows(&mut self, x: &Edge, matrices: Handle, width: usize) -> Handle {
+        let [batch, heads, tokens, depth] = [0, 1, 2, 3].map(|dim| x.layout.sizes[dim]);
+        let by_head = self.dense(&x.with(x.layout.transpose(0, 1)));
+        let rows = self.reshaped(by_head, &[heads, batch * tokens, depth]);
+        let product = self.graph.matmul(matrices, rows);
+        self.dense_from(product, &Layout::dense(&[heads, batch, tokens, width]).transpose(0, 1))
     }
 
     /// `product`, with what ggml's CPU kernels get wrong at the ends of F16's range corrected.
