@@ -1,5 +1,6 @@
 //! The error type of every fallible call.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 /// A result whose error is [`Error`].
@@ -173,6 +174,15 @@ impl Error {
 
     pub(crate) fn out_of_host_memory(bytes: usize) -> Self {
         Self::OutOfMemory { device: "CPU".into(), what: format!("{bytes} bytes") }
+    }
+}
+
+/// Logs a warning, or prints it where there is no logger, as in most first programs.
+pub(crate) fn warn_visibly(target: &str, message: &str) {
+    if log::max_level() == log::LevelFilter::Off {
+        let _ = writeln!(std::io::stderr(), "warning: {message}");
+    } else {
+        log::warn!(target: target, "{message}");
     }
 }
 

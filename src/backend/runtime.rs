@@ -2,12 +2,12 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
-use std::io::Write;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use ggml_torch_sys as sys;
 
 use super::lock;
+use crate::error::warn_visibly;
 use crate::{Error, Result};
 
 /// Starts ggml on first use, and locks its registry, which has no lock of its own.
@@ -40,14 +40,8 @@ fn turn_off_residency_sets() {
 fn warn_if_unoptimised() {
     const ADVICE: &str = "ggml-torch was built without optimisation, and its kernels are very \
         slow. Use --release, or add to Cargo.toml:\n[profile.dev.package.ggml-torch]\nopt-level = 2";
-    if env!("GGML_TORCH_OPT_LEVEL") != "0" {
-        return;
-    }
-    // A first program has no logger.
-    if log::max_level() == log::LevelFilter::Off {
-        let _ = writeln!(std::io::stderr(), "warning: {ADVICE}");
-    } else {
-        log::warn!("{ADVICE}");
+    if env!("GGML_TORCH_OPT_LEVEL") == "0" {
+        warn_visibly(module_path!(), ADVICE);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use crate::error::warn_visibly;
 use crate::nn::{BatchNorm2d, Module, layers};
 use crate::{Gradients, Tensor};
 
@@ -74,12 +75,5 @@ fn warn(names: &[String], what: &str) {
         0 => String::new(),
         count => format!(" and {count} more"),
     };
-    let message = format!("{what} ({}{more})", shown.join(", "));
-    // Few training programs have a logger, and this is for them above all.
-    if log::max_level() == log::LevelFilter::Off {
-        use std::io::Write;
-        let _ = writeln!(std::io::stderr(), "warning: {message}");
-    } else {
-        log::warn!("{message}");
-    }
+    warn_visibly(module_path!(), &format!("{what} ({}{more})", shown.join(", ")));
 }

@@ -312,18 +312,24 @@ def case(name: str) -> dict[str, Any]:
         return call | dict(error=True)
 
 
-def main(path: str, count: str = "3", seed: str = "0") -> None:
+def write_cases(path: str, seed: int, counts: dict[str, int], draw: Callable[[str], dict[str, Any]],
+                is_answered: Callable[[dict[str, Any]], bool] = lambda drawn: "out" in drawn) -> None:
+    """Draws calls of each op until it has its count of answers. Those that fail are written too."""
     warnings.simplefilter("ignore")
-    random.seed(int(seed))
-    torch.manual_seed(int(seed))
-    intricate = ("item__", "einsum", "conv", "pool", "attention", "entropy", "matmul", "pad")
+    random.seed(seed)
+    torch.manual_seed(seed)
     with open(path, "w") as out:
-        for name in OPS:
-            answered = 0
-            while answered < int(count) * (4 if any(word in name for word in intricate) else 1):
-                drawn = case(name)
-                answered += "out" in drawn
+        for name, count in counts.items():
+            while count > 0:
+                drawn = draw(name)
+                count -= is_answered(drawn)
                 print(json.dumps(drawn, separators=(",", ":"), allow_nan=False), file=out)
+
+
+def main(path: str, count: str = "3", seed: str = "0") -> None:
+    intricate = ("item__", "einsum", "conv", "pool", "attention", "entropy", "matmul", "pad")
+    counts = {name: int(count) * (4 if any(word in name for word in intricate) else 1) for name in OPS}
+    write_cases(path, int(seed), counts, case)
 
 
 if __name__ == "__main__":

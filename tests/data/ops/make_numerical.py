@@ -6,11 +6,9 @@ The format is that of scripts/export_torch_cases.py. With a large COUNT it is a 
 usage: make_numerical.py OUT.jsonl [COUNT [SEED]]
 needs: torch
 """
-import json
 import math
 import random
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from make_cases import (ALL, FLOAT, NUMBERS, Arguments, beside, between, binary, choice, dim, each_of, encode, flag,
-                        function, indices, on_shape, shape, tensor, unary)
+                        function, indices, on_shape, shape, tensor, unary, write_cases)
 from make_spatial import Draw, is_float
 
 BITS = [torch.int64, torch.bool]
@@ -196,17 +194,9 @@ def case(name: str) -> dict[str, Any]:
 
 
 def main(path: str, count: str = "3", seed: str = "0") -> None:
-    warnings.simplefilter("ignore")
-    random.seed(int(seed))
-    torch.manual_seed(int(seed))
     intricate = ("ft", "cdist", "solve")
-    with open(path, "w") as out:
-        for name in OPS:
-            answered = 0
-            while answered < int(count) * (2 if any(word in name for word in intricate) else 1):
-                drawn = case(name)
-                answered += "out" in drawn
-                print(json.dumps(drawn, separators=(",", ":"), allow_nan=False), file=out)
+    counts = {name: int(count) * (2 if any(word in name for word in intricate) else 1) for name in OPS}
+    write_cases(path, int(seed), counts, case)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,8 @@ The format is that of scripts/export_torch_cases.py. With a large COUNT it is a 
 usage: make_spatial.py OUT.jsonl [COUNT [SEED]]
 needs: torch
 """
-import json
 import random
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from make_cases import NUMBERS, Arguments, between, choice, convolution, encode, flag, function, on_shape, tensor
+from make_cases import (NUMBERS, Arguments, between, choice, convolution, encode, flag, function, on_shape, tensor,
+                        write_cases)
 
 Draw = Callable[[], Arguments]
 
@@ -176,17 +175,9 @@ def case(name: str) -> dict[str, Any]:
 
 
 def main(path: str, count: str = "3", seed: str = "0") -> None:
-    warnings.simplefilter("ignore")
-    random.seed(int(seed))
-    torch.manual_seed(int(seed))
     intricate = ("interpolate.bi", "grid_sample", "joined")
-    with open(path, "w") as out:
-        for name in OPS:
-            answered = 0
-            while answered < int(count) * (3 if any(word in name for word in intricate) else 1):
-                drawn = case(name)
-                answered += "grads" in drawn or name in ("lstm", "gru")
-                print(json.dumps(drawn, separators=(",", ":"), allow_nan=False), file=out)
+    counts = {name: int(count) * (3 if any(word in name for word in intricate) else 1) for name in OPS}
+    write_cases(path, int(seed), counts, case, lambda drawn: "grads" in drawn or drawn["op"] in ("lstm", "gru"))
 
 
 if __name__ == "__main__":
