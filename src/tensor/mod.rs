@@ -117,11 +117,18 @@ use crate::{DType, Error, Result};
 /// assert_eq!(y.to_vec::<f32>()?, [48.0, 111.0]);
 /// # Ok::<(), ggml_torch::Error>(())
 /// ```
-#[derive(Clone)]
 #[must_use]
 pub struct Tensor {
     view: Operand,
     context: Context,
+}
+
+impl Clone for Tensor {
+    // It has too many callers to be compiled into each.
+    #[inline(never)]
+    fn clone(&self) -> Self {
+        self.with_layout(self.layout().clone())
+    }
 }
 
 impl Tensor {
@@ -273,6 +280,12 @@ fn numel_within_limit(sizes: &[usize]) -> Result<usize> {
 pub(crate) fn must<T>(result: Result<T>) -> T {
     match result {
         Ok(value) => value,
-        Err(error) => panic!("{error}"),
+        Err(error) => fail(error),
     }
+}
+
+#[cold]
+#[track_caller]
+fn fail(error: Error) -> ! {
+    panic!("{error}")
 }

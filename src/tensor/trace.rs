@@ -37,6 +37,7 @@ pub(crate) fn note(event: impl FnOnce() -> Event) {
 }
 
 /// Whether this thread is inside [`capture`].
+#[inline]
 pub(crate) fn is_on() -> bool {
     IS_ON.get()
 }

@@ -7,7 +7,7 @@ use crate::Tensor;
 use crate::nn::Module;
 use crate::nn::module::derived::Member;
 use crate::nn::module::join;
-use crate::tensor::trace::{Event, Source, note};
+use crate::tensor::trace::{Event, Source, is_on, note};
 
 /// The last step of a built-in layer's `forward`.
 #[inline]
@@ -21,8 +21,15 @@ pub(in crate::nn) fn called(
     input: Option<&Tensor>,
     output: Tensor,
 ) -> Tensor {
-    note(|| Event { source: source(module), input: input.cloned(), output: output.clone() });
+    if is_on() {
+        note_call(source(module), input, &output);
+    }
     output
+}
+
+#[cold]
+fn note_call(source: Source, input: Option<&Tensor>, output: &Tensor) {
+    note(|| Event { source, input: input.cloned(), output: output.clone() });
 }
 
 fn source<M: Any + ?Sized>(module: &M) -> Source {

@@ -55,34 +55,28 @@ pub trait Module: Field + Any + Send + Sync {
 
     /// The parameters, with tied ones once.
     fn parameters(&self) -> Vec<Tensor> {
-        self.named_parameters().into_iter().map(|(_, tensor)| tensor).collect()
+        without_keys(self.named_parameters())
     }
 
     /// The parameters with their keys, with tied ones once.
     fn named_parameters(&self) -> Vec<(String, Tensor)> {
-        distinct(slots(self.member(false)).into_iter().map(Slot::cloned), false)
+        parameters(self.member(false))
     }
 
     /// The tensors that are saved and loaded, but are not parameters.
     fn buffers(&self) -> Vec<Tensor> {
-        self.named_buffers().into_iter().map(|(_, tensor)| tensor).collect()
+        without_keys(self.named_buffers())
     }
 
     /// The buffers with their keys.
     fn named_buffers(&self) -> Vec<(String, Tensor)> {
-        distinct(current_slots(self), true)
+        buffers(&|| self.member(false))
     }
 
     /// Every parameter and buffer by its key. A tied tensor is under each of its keys.
     #[track_caller]
     fn state_dict(&self) -> StateDict {
-        let mut state = StateDict::new();
-        for Slot { key, tensor, .. } in current_slots(self) {
-            // Flattened and renamed fields can collide in ways that the derive cannot see.
-            assert!(state.get(&key).is_none(), "two fields of the module have the key {key:?}");
-            state.insert(key, tensor);
-        }
-        state
+        state_dict(&|| self.member(false))
     }
 
     /// Replaces every parameter and buffer with the tensor under its key, in that tensor's dtype.
@@ -195,12 +189,12 @@ pub trait Module: Field + Any + Send + Sync {
 
     /// Puts every [`Dropout`](crate::nn::Dropout) and [`BatchNorm2d`] in training mode.
     fn train(&mut self) {
-        modes::train(self, true);
+        modes::train(self.member_mut(false), true);
     }
 
     /// Puts every [`Dropout`](crate::nn::Dropout) and [`BatchNorm2d`] in inference mode.
     fn eval(&mut self) {
-        modes::train(self, false);
+        modes::train(self.member_mut(false), false);
     }
 
     /// The submodules as indented text, like PyTorch's `print(model)`.
@@ -283,21 +277,49 @@ pub(crate) fn join(path: &str, name: &str) -> String {
     format!("{path}{dot}{name}")
 }
 
-/// [`slots`], with the running statistics that have not reached their fields yet.
-fn current_slots(module: &(impl Module + ?Sized)) -> impl Iterator<Item = Slot<Tensor>> {
-    let mut updated = HashMap::new();
-    for (path, norm) in layers::<BatchNorm2d>(module.member(false)) {
-        updated.extend(norm.current_buffers().map(|(name, tensor)| (join(&path, name), tensor)));
-    }
-    slots(module.member(false)).into_iter().map(move |slot| match updated.remove(&slot.key) {
-        Some(tensor) => Slot { tensor, ..slot.cloned() },
-        None => slot.cloned(),
-    })
+// What follows is not generic, or it would be compiled again for each type of module.
+
+type Root<'a> = &'a dyn Fn() -> MemberRef<'a>;
+
+fn parameters(root: MemberRef<'_>) -> Vec<(String, Tensor)> {
+    distinct(slots(root).into_iter().map(Slot::cloned).collect(), false)
 }
 
-fn distinct(slots: impl Iterator<Item = Slot<Tensor>>, buffers: bool) -> Vec<(String, Tensor)> {
+fn buffers(root: Root<'_>) -> Vec<(String, Tensor)> {
+    distinct(current_slots(root), true)
+}
+
+fn without_keys(named: Vec<(String, Tensor)>) -> Vec<Tensor> {
+    named.into_iter().map(|(_, tensor)| tensor).collect()
+}
+
+#[track_caller]
+fn state_dict(root: Root<'_>) -> StateDict {
+    let mut state = StateDict::new();
+    for Slot { key, tensor, .. } in current_slots(root) {
+        // Flattened and renamed fields can collide in ways that the derive cannot see.
+        assert!(state.get(&key).is_none(), "two fields of the module have the key {key:?}");
+        state.insert(key, tensor);
+    }
+    state
+}
+
+/// [`slots`], with the running statistics that have not reached their fields yet.
+fn current_slots(root: Root<'_>) -> Vec<Slot<Tensor>> {
+    let mut updated = HashMap::new();
+    for (path, norm) in layers::<BatchNorm2d>(root()) {
+        updated.extend(norm.current_buffers().map(|(name, tensor)| (join(&path, name), tensor)));
+    }
+    let current = slots(root()).into_iter().map(|slot| match updated.remove(&slot.key) {
+        Some(tensor) => Slot { tensor, ..slot.cloned() },
+        None => slot.cloned(),
+    });
+    current.collect()
+}
+
+fn distinct(slots: Vec<Slot<Tensor>>, buffers: bool) -> Vec<(String, Tensor)> {
     let mut seen = HashSet::new();
-    let wanted =
-        slots.filter(|slot| slot.is_buffer == buffers && seen.insert(slot.tensor.identity()));
+    let wanted = (slots.into_iter())
+        .filter(|slot| slot.is_buffer == buffers && seen.insert(slot.tensor.identity()));
     wanted.map(|slot| (slot.key, slot.tensor)).collect()
 }

@@ -26,7 +26,7 @@ pub(crate) fn layers_mut<L: Module>(root: MemberMut<'_>) -> Vec<(String, &mut L)
 /// The outermost modules that are wanted.
 fn modules<'a, M: Open<'a>>(
     root: Member<'a, M::Tensor, M>,
-    is_wanted: fn(&M) -> bool,
+    is_wanted: impl Fn(&M) -> bool,
 ) -> Vec<(String, M)> {
     let (mut found, mut stack) = (Vec::new(), vec![(String::new(), root)]);
     while let Some((path, member)) = stack.pop() {
@@ -44,12 +44,15 @@ fn modules<'a, M: Open<'a>>(
     found
 }
 
-pub(super) fn train(module: &mut (impl Module + ?Sized), mode: bool) {
-    for (_, dropout) in layers_mut::<Dropout>(module.member_mut(false)) {
-        dropout.training = mode;
-    }
-    for (_, norm) in layers_mut::<BatchNorm2d>(module.member_mut(false)) {
-        norm.set_training(mode);
+pub(super) fn train(root: MemberMut<'_>, mode: bool) {
+    let has_modes = |layer: &dyn Any| layer.is::<Dropout>() || layer.is::<BatchNorm2d>();
+    for (_, layer) in modules(root, |module| has_modes(&**module)) {
+        let layer: &mut dyn Any = layer;
+        if let Some(dropout) = layer.downcast_mut::<Dropout>() {
+            dropout.training = mode;
+        } else if let Some(norm) = layer.downcast_mut::<BatchNorm2d>() {
+            norm.set_training(mode);
+        }
     }
 }
 

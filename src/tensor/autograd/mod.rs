@@ -23,6 +23,8 @@ use crate::graph::{Formula, Node, Op, Operand, Tracking, no_grad};
 use crate::layout::Layout;
 use crate::{Error, Result};
 
+type TensorFormula = Box<dyn Fn(&Tensor, &Tensor, &[Tensor]) -> Vec<Tensor> + Send + Sync>;
+
 impl Tensor {
     /// Whether gradients flow through this tensor.
     pub fn requires_grad(&self) -> bool {
@@ -134,17 +136,28 @@ impl Tensor {
         inputs: [&Self; N],
         formula: impl Fn(&Self, &Self, [&Self; N]) -> [Self; N] + Send + Sync + 'static,
     ) -> Self {
-        let operands = || [&self].into_iter().chain(inputs).map(|input| input.view.clone());
-        let is_tracked = inputs.iter().any(|input| input.requires_grad())
-            && Tracking::of_result(self.dtype(), &Vec::from_iter(operands())).needs_inputs();
+        if !inputs.iter().any(|input| input.requires_grad()) {
+            return self;
+        }
+        let formula = move |gradient: &Self, output: &Self, inputs: &[Self]| {
+            Vec::from(formula(gradient, output, std::array::from_fn(|at| &inputs[at])))
+        };
+        self.derived_by_boxed(&inputs, Box::new(formula))
+    }
+
+    /// The part of [`derived_by`](Self::derived_by) that need not be compiled for each formula.
+    #[track_caller]
+    fn derived_by_boxed(self, inputs: &[&Self], formula: TensorFormula) -> Self {
+        let operands = || [&self].into_iter().chain(inputs.iter().copied()).map(|x| x.view.clone());
+        let is_tracked =
+            Tracking::of_result(self.dtype(), &Vec::from_iter(operands())).needs_inputs();
         if !is_tracked || operands().any(|operand| operand.layout.numel() == 0) {
             return self;
         }
         let context = self.context.clone();
         let formula: Formula = Box::new(move |gradient, operands| {
-            let inputs: [Self; N] = std::array::from_fn(|at| context.wrap(&operands[at + 1]));
-            let (gradient, output) = (context.wrap(&gradient), context.wrap(&operands[0]));
-            let gradients = formula(&gradient, &output, inputs.each_ref());
+            let inputs = Vec::from_iter(operands[1..].iter().map(|input| context.wrap(input)));
+            let gradients = formula(&context.wrap(&gradient), &context.wrap(&operands[0]), &inputs);
             let fitted = gradients.iter().zip(&inputs);
             fitted.map(|(gradient, input)| gradient.summed_to(input.sizes()).view).collect()
         });
