@@ -24,6 +24,9 @@
 //! ```
 
 mod cache;
+// cargo-semver-checks knows a derived trait by the path that defines it, so this stays here.
+#[doc(hidden)]
+pub mod derived;
 mod inspect;
 mod layers;
 mod module;
@@ -33,8 +36,6 @@ pub use cache::{KvCache, LayerCache};
 pub use ggml_torch_macros::Module;
 pub use inspect::{Comparison, compare};
 pub use layers::*;
-#[doc(hidden)]
-pub use module::derived;
 pub use module::{Forward, Module, ModuleDict, ModuleList, Sequential, StateDict};
 pub(crate) use module::{
     fitted, join, layers, layers_mut, overflows, pattern, require_grads, slots,

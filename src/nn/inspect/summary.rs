@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use super::table::table;
-use crate::nn::module::derived::MemberRef;
+use crate::nn::derived::MemberRef;
 use crate::nn::module::slots;
 
 pub(in crate::nn) fn summary(module: MemberRef<'_>) -> String {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use crate::Tensor;
 use crate::nn::Module;
-use crate::nn::module::derived::Member;
+use crate::nn::derived::Member;
 use crate::nn::module::join;
 use crate::tensor::trace::{Event, Source, is_on, note};
 

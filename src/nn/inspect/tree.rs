@@ -1,7 +1,7 @@
 //! A module as indented text.
 
 use crate::DType;
-use crate::nn::module::derived::{Member, MemberRef, Named};
+use crate::nn::derived::{Member, MemberRef, Named};
 
 pub(in crate::nn) fn describe(member: MemberRef<'_>) -> String {
     let (title, members) = match member {

@@ -5,8 +5,8 @@ use std::fmt;
 
 use indexmap::IndexMap;
 
-use super::derived::{Field, Member, MemberMut, MemberRef};
 use crate::Tensor;
+use crate::nn::derived::{Field, Member, MemberMut, MemberRef};
 use crate::nn::inspect::trace;
 use crate::nn::{Forward, Module};
 

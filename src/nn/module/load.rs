@@ -3,9 +3,9 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
-use super::derived::MemberMut;
 use super::slots;
 use crate::nn::StateDict;
+use crate::nn::derived::MemberMut;
 use crate::{Backend, DType, Error, LoadReport, Result, Tensor};
 
 pub(super) fn load(module: MemberMut<'_>, state: &StateDict, strict: bool) -> Result<LoadReport> {

@@ -1,8 +1,6 @@
 //! The traits of modules, and walking their fields.
 
 mod containers;
-#[doc(hidden)]
-pub mod derived;
 mod list;
 mod load;
 mod modes;
@@ -17,12 +15,12 @@ use std::any::Any;
 use std::collections::{HashMap, HashSet};
 
 pub use self::containers::{ModuleDict, Sequential};
-use self::derived::{Field, Member, MemberMut, MemberRef, Named};
 pub use self::list::ModuleList;
 pub(crate) use self::load::{fitted, overflows};
 pub(crate) use self::modes::{layers, layers_mut, require_grads};
 pub use self::state_dict::StateDict;
 use crate::nn::BatchNorm2d;
+use crate::nn::derived::{Field, Member, MemberMut, MemberRef, Named};
 use crate::{Backend, DType, LoadReport, Result, Tensor};
 
 /// Something that holds weights. Implement it with `#[derive(Module)]`.

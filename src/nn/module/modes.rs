@@ -4,9 +4,9 @@ use std::any::Any;
 
 use indexmap::IndexMap;
 
-use super::derived::{Member, MemberMut, MemberRef};
 use super::{Open, join, slots};
 use crate::Tensor;
+use crate::nn::derived::{Member, MemberMut, MemberRef};
 use crate::nn::{BatchNorm2d, Dropout, Module};
 
 /// The layers of type `L` in and below `root`, with their paths, in the order of their fields.

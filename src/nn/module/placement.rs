@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use super::derived::MemberMut;
 use super::load::trained_like;
 use super::slots;
 use crate::device::BufferUsage;
 use crate::nn::Module;
+use crate::nn::derived::MemberMut;
 use crate::{Backend, BackendBuffer, Result, Tensor};
 
 /// Moves each tensor to the backend that `resolve` gives for its key.
