@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::args::{Ints, Number};
 use super::unfold::Geometry;
-use super::{Shape, Tensor, must, numel_within_limit};
+use super::{Shape, Tensor, must};
 use crate::DType;
 use crate::graph::{Convolution, Op};
 
@@ -171,31 +171,22 @@ impl Tensor {
     ) -> Self {
         let groups = options.groups;
         let mut x = self.batched(op, N, weight, groups, |w| w[1].saturating_mul(groups));
+        let geometry = Geometry::<N>::new(op, &weight.sizes()[2..], options);
         if options.padding_mode != PaddingMode::Zeros {
-            let geometry = Geometry::<N>::new(op, &weight.sizes()[2..], options);
             let plain = options.clone().padding(0).padding_mode(PaddingMode::Zeros);
             let padded = geometry.padded(self, options.padding_mode);
             return padded.convolve::<N>(op, weight, bias, &plain);
         }
-        let stride = each_dim::<N>(op, "stride", &options.stride, 1);
-        let dilation = each_dim::<N>(op, "dilation", &options.dilation, 1);
         assert!(
             options.output_padding[..] == [0],
             "{op}: only a transposed one has output padding"
         );
-        let kernel = &weight.sizes()[2..];
-        let (mut outputs, mut padding) = ([0; N], [[0; 2]; N]);
+        let (Geometry { kernel, stride, padding, .. }, mut outputs) = (&geometry, [0; N]);
         for dim in 0..N {
-            let reach = (kernel[dim] - 1).saturating_mul(dilation[dim]);
-            padding[dim] = match &options.padding {
-                Some(padding) => [each_dim::<N>(op, "padding", padding, 0)[dim]; 2],
-                None if stride == [1; N] => [reach / 2, reach.div_ceil(2)],
-                None => panic!("{op}: the same padding needs a stride of 1, not {stride:?}"),
-            };
             let padded = x.sizes()[dim + 2].saturating_add(padding[dim][0] + padding[dim][1]);
-            let (own, wanted) = (self.sizes(), weight.sizes());
-            assert!(reach < padded, "{op}: a kernel of {wanted:?} exceeds {own:?}");
-            outputs[dim] = (padded - reach - 1) / stride[dim] + 1;
+            let (span, own, wanted) = (geometry.span(dim), self.sizes(), weight.sizes());
+            assert!(span <= padded, "{op}: a kernel of {wanted:?} exceeds {own:?}");
+            outputs[dim] = (padded - span) / stride[dim] + 1;
         }
         let sizes = [&[x.sizes()[0], weight.sizes()[0]], &outputs[..]].concat();
 
@@ -204,25 +195,15 @@ impl Tensor {
             && (0..N).all(|dim| kernel[dim] <= stride[dim])
             && (weight.dtype() != DType::F32 || x.is_transposed());
         if !prefers_product && x.can_slide(weight, bias) {
-            let kernel = std::array::from_fn(|dim| kernel[dim]);
-            let convolution =
-                Geometry { kernel, stride, dilation, padding }.convolution(groups, false);
+            let convolution = geometry.convolution(groups, false);
             return self.like_input(op, x.slid(op, weight, bias, convolution, &sizes), None);
         }
 
-        for (dim, amounts) in padding.into_iter().enumerate().filter(|(_, pair)| *pair != [0; 2]) {
+        for (dim, amounts) in padding.iter().enumerate().filter(|(_, pair)| **pair != [0; 2]) {
             x = x.padded(dim + 2, amounts.map(|amount| amount as i64), Number::Int(0));
         }
         // `[batch, channels, kernel.., outputs..]`
-        let mut windows = x.layout().clone();
-        for dim in 0..N {
-            let step = windows.strides[dim + 2];
-            (windows.sizes[dim + 2], windows.strides[dim + 2]) =
-                (kernel[dim], step * dilation[dim]);
-            windows.sizes.push(outputs[dim]);
-            windows.strides.push(step * stride[dim]);
-        }
-        must(numel_within_limit(&windows.sizes));
+        let windows = geometry.windows(x.layout(), &outputs);
         self.like_input(op, x.with_layout(windows).filtered(op, weight, groups), bias)
     }
 

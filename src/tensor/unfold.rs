@@ -68,7 +68,7 @@ impl<const N: usize> Geometry<N> {
 
     /// The view `[.., kernel.., counts..]` of `padded`.
     #[track_caller]
-    fn windows(&self, padded: &Layout, counts: &[usize]) -> Layout {
+    pub fn windows(&self, padded: &Layout, counts: &[usize]) -> Layout {
         let (mut windows, outer) = (padded.clone(), padded.rank() - N);
         for (dim, &count) in counts.iter().enumerate() {
             let step = padded.strides[outer + dim];

@@ -1,7 +1,7 @@
 //! Both directions of a convolution as one kind of problem, with the batch as a dimension like any.
 
 use super::{Convolution, Slide};
-use crate::layout::Layout;
+use crate::layout::{Dims, Layout};
 use crate::{Result, fallible};
 
 /// One element of the kernel along one dimension.
@@ -96,6 +96,11 @@ pub(super) fn axes(
         }
     }
     Ok(axes)
+}
+
+/// The index of each element, in order.
+pub(super) fn indices(dense: &Layout) -> impl Iterator<Item = Dims> {
+    (0..dense.numel()).map(|number| dense.dims().map(|(size, step)| number / step % size).collect())
 }
 
 /// Replaces each of the `outer` pairs of offsets by its sums with all of `inner`.

@@ -1,6 +1,6 @@
 //! A convolution or its transpose. Each lane is a place, and each row of a tile a filter.
 
-use super::axes::{axes, nest};
+use super::axes::{axes, indices, nest};
 use super::product::{TALLEST, Terms, Tile, strip_height, tiles};
 use super::staging::{Demand, Run, Source, Staging, copy_run};
 use super::{ConvolveArgs, threads_for};
@@ -79,8 +79,7 @@ fn phases(staging: &Staging<'_>, channels: usize, weight_step: usize) -> Result<
     let counts = Dims::from_iter(staging.axes.iter().map(|axis| axis.phases));
     let all = Layout::dense(&counts);
     let mut phases = fallible::with_capacity(all.numel())?;
-    for number in 0..all.numel() {
-        let index = Dims::from_iter(all.dims().map(|(count, step)| number / step % count));
+    for index in indices(&all) {
         let taps = staging.taps(&index)?;
         let chunks = channels.div_ceil((CHUNK_TERMS / taps.len().max(1)).max(1));
         let chunk = channels.div_ceil(chunks);

@@ -5,8 +5,9 @@
 use std::iter::repeat;
 
 use super::ConvolveArgs;
+use super::axes::indices;
 use crate::kernels::Cpu;
-use crate::layout::{Dims, Layout};
+use crate::layout::Layout;
 
 pub(super) fn is_needed(args: &ConvolveArgs<'_>) -> bool {
     let layout = args.filters.layout;
@@ -44,8 +45,4 @@ pub(super) fn convolve(cpu: Cpu<'_>, args: &ConvolveArgs<'_>, out: &mut [f32]) {
         }
         args.activation.inspect(|activation| activation(cpu.isa, sums));
     });
-}
-
-fn indices(dense: &Layout) -> impl Iterator<Item = Dims> {
-    (0..dense.numel()).map(|number| dense.dims().map(|(size, step)| number / step % size).collect())
 }
