@@ -10,6 +10,7 @@ use crate::{
 };
 
 /// What a field holds. An empty name means that the member is flattened into its owner.
+#[derive(Clone)]
 pub enum Member<'a, T, M> {
     Nothing,
     Setting(&'a dyn Debug),

@@ -68,13 +68,13 @@ pub trait Module: Field + Any + Send + Sync {
 
     /// The buffers with their keys.
     fn named_buffers(&self) -> Vec<(String, Tensor)> {
-        buffers(&|| self.member(false))
+        buffers(self.member(false))
     }
 
     /// Every parameter and buffer by its key. A tied tensor is under each of its keys.
     #[track_caller]
     fn state_dict(&self) -> StateDict {
-        state_dict(&|| self.member(false))
+        state_dict(self.member(false))
     }
 
     /// Replaces every parameter and buffer with the tensor under its key, in that tensor's dtype.
@@ -277,13 +277,11 @@ pub(crate) fn join(path: &str, name: &str) -> String {
 
 // What follows is not generic, or it would be compiled again for each type of module.
 
-type Root<'a> = &'a dyn Fn() -> MemberRef<'a>;
-
 fn parameters(root: MemberRef<'_>) -> Vec<(String, Tensor)> {
     distinct(slots(root).into_iter().map(Slot::cloned).collect(), false)
 }
 
-fn buffers(root: Root<'_>) -> Vec<(String, Tensor)> {
+fn buffers(root: MemberRef<'_>) -> Vec<(String, Tensor)> {
     distinct(current_slots(root), true)
 }
 
@@ -292,7 +290,7 @@ fn without_keys(named: Vec<(String, Tensor)>) -> Vec<Tensor> {
 }
 
 #[track_caller]
-fn state_dict(root: Root<'_>) -> StateDict {
+fn state_dict(root: MemberRef<'_>) -> StateDict {
     let mut state = StateDict::new();
     for Slot { key, tensor, .. } in current_slots(root) {
         // Flattened and renamed fields can collide in ways that the derive cannot see.
@@ -303,12 +301,12 @@ fn state_dict(root: Root<'_>) -> StateDict {
 }
 
 /// [`slots`], with the running statistics that have not reached their fields yet.
-fn current_slots(root: Root<'_>) -> Vec<Slot<Tensor>> {
+fn current_slots(root: MemberRef<'_>) -> Vec<Slot<Tensor>> {
     let mut updated = HashMap::new();
-    for (path, norm) in layers::<BatchNorm2d>(root()) {
+    for (path, norm) in layers::<BatchNorm2d>(root.clone()) {
         updated.extend(norm.current_buffers().map(|(name, tensor)| (join(&path, name), tensor)));
     }
-    let current = slots(root()).into_iter().map(|slot| match updated.remove(&slot.key) {
+    let current = slots(root).into_iter().map(|slot| match updated.remove(&slot.key) {
         Some(tensor) => Slot { tensor, ..slot.cloned() },
         None => slot.cloned(),
     });
